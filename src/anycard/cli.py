@@ -24,6 +24,7 @@ COMMANDS = {
     "cards": "list the known cards, and the ones in this machine",
     "doctor": "check this machine's drivers, devices and container engine",
     "verify": "prove each kernel on this machine's card",
+    "bench": "time a running server: latency, throughput and the share of bandwidth",
     "serve": "serve a profile on this machine's CPU, or in an image on its card",
     "profiles": "list the profiles, or check the ones named",
     "vllm": "run the patched engine's own vllm command",

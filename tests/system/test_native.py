@@ -1,5 +1,6 @@
 """The real model, served as a user would serve it."""
 
+import json
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 import requests
 from uv import find_uv_bin
 
-from support.servers import ROOT, free_port, serving, user_env
+from support.servers import ANYCARD, ROOT, free_port, serving, user_env
 
 KEY = "a-key-for-this-test"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -50,6 +51,16 @@ class TestMakeServe:
             extra_body={"top_k": 20, "min_p": 0.05, "repetition_penalty": 1.1},
         )
         assert answer.usage.completion_tokens == PROMPT["max_tokens"]
+
+    def test_bench_times_it_and_finds_its_card_and_weights(self, served):
+        lengths = ["--prompt-tokens=16", "--output-tokens=12", "--concurrency=1,2", "--waves=1"]
+        command = [ANYCARD, "bench", served[0], "--json", *lengths]
+        report = json.loads(subprocess.check_output(command, env=user_env(VLLM_API_KEY=KEY)))
+        counts = [(level["prompt_tokens"], level["output_tokens"]) for level in report["levels"]]
+        assert counts == [(16, 12), (16, 12)]
+        assert (report["card"], report["bandwidth_source"]) == ("cpu", "measured")
+        # 315M weights that the profile rounds to 4 bits at load, and a tied head of 47M in 16.
+        assert report["step_bytes"] == pytest.approx(315e6 * 4.125 / 8 + 47.2e6 * 2, rel=0.01)
 
     def test_the_log_shows_the_first_answer_and_never_the_key(self, served):
         log = served[1].read_text()

@@ -13,6 +13,8 @@ PINS_FILE = IMAGES / "pins.toml"
 class Pins:
     vllm_version: str
     vllm_sha256: str
+    llama_cpp_version: str
+    llama_cpp_sha256: str
     images: dict[str, str]
     tools: dict[str, list[str]]
     # Conda archives, as "subdir/file sha256".
@@ -33,6 +35,8 @@ def load() -> Pins:
     return Pins(
         vllm_version=pins["vllm"]["version"],
         vllm_sha256=pins["vllm"]["sha256"],
+        llama_cpp_version=pins["llama-cpp-python"]["version"],
+        llama_cpp_sha256=pins["llama-cpp-python"]["sha256"],
         images=pins["images"],
         tools=pins["tools"],
         **{name: tuple(lines) for name, lines in pins["locked"].items()},

@@ -16,22 +16,27 @@ def archive(version: str) -> Path:
     """The source archive of `version`. The pinned version must have the pinned hash."""
     pinned = pins.load()
     sha256 = pinned.vllm_sha256 if version == pinned.vllm_version else None
-    name = f"vllm-{version}.tar.gz"
+    return package_archive("vllm", version, sha256)
+
+
+def package_archive(project: str, version: str, sha256: str | None) -> Path:
+    """The source archive of any Python package."""
+    name = f"{project}-{version}.tar.gz"
 
     def fetch(staging: Path) -> None:
         say(f"downloading {name}")
-        download.save(_listed(version)["url"], staging / name, sha256)
+        download.save(_listed(project, version)["url"], staging / name, sha256)
 
     return cache.ensure(cache.entry("source", version, sha256), fetch) / name
 
 
-def _listed(version: str) -> dict[str, str]:
+def _listed(project: str, version: str) -> dict[str, str]:
     """The package index's record of the archive. uv knows the user's mirror and proxy."""
     from uv import find_uv_bin
 
     fix = "Check the network, and name a released version, such as 0.34.0."
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "wanted.txt").write_text(f"vllm=={version}")
+        Path(scratch, "wanted.txt").write_text(f"{project}=={version}")
         options = [
             *("--no-deps", "--no-config", "--system-certs", "--no-cache", "--quiet"),
             *("--python-version", "3.13", "--python-platform", "x86_64-manylinux_2_31"),
@@ -40,15 +45,19 @@ def _listed(version: str) -> dict[str, str]:
         run(command, cwd=Path(scratch), fix=fix)
         [package] = tomllib.loads(Path(scratch, "pylock.toml").read_text())["packages"]
     if "sdist" not in package:
-        raise AnycardError(f"vLLM {version} has no source archive", fix)
+        raise AnycardError(f"{project} {version} has no source archive", fix)
     return dict(package["sdist"])
 
 
 def unpack(version: str, target: Path) -> None:
+    extract(archive(version), target)
+
+
+def extract(tarball: Path, target: Path) -> None:
     # Not tarfile: its safe extraction is missing from Debian 12's Python 3.11.2.
     target.mkdir(parents=True, exist_ok=True)
     options = ["--strip-components=1", "--no-same-owner"]
-    run(["tar", "-xzf", archive(version), "-C", target, *options], fix="Check the disk.")
+    run(["tar", "-xzf", tarball, "-C", target, *options], fix="Check the disk.")
 
 
 def git(tree: Path, *arguments: str | Path, fix: str = "Check the work tree.") -> str:

@@ -1,0 +1,1 @@
+"""Times a running server over HTTP."""

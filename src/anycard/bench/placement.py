@@ -1,0 +1,73 @@
+"""Finds out what a server runs on, as far as this machine shows it."""
+
+import ipaddress
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import psutil
+
+from anycard import hardware
+from anycard.errors import AnycardError
+from anycard.host import detect
+from anycard.launch import servers, state
+
+TUNNELS = ("ssh", "autossh", "sshd", "sshd-session", "kubectl", "socat", "cloudflared", "code")
+QUANTIZATION = re.compile(r"(?: serve|api_server) (?:.* )?(?:-q|--quantization)[ =](\S+)")
+CPU_ENGINE_VARIABLE = "ANYCARD_HIDDEN_CPU_FEATURES"
+
+
+@dataclass(frozen=True)
+class Placement:
+    is_local: bool
+    card: hardware.Product | None = None
+    gpus: int = 1
+    doubt: str = ""  # Why the card is not known.
+    checkpoint: str | None = None  # By its path on this machine, where a container has another.
+    quantization: str | None = None  # From its command line.
+
+
+def of(host: str, port: int) -> Placement:
+    if not _is_loopback(host):
+        return Placement(False, doubt="the server may be on another machine")
+    program, arguments, is_cpu_engine = _listener(port)
+    if program in TUNNELS:
+        return Placement(False, doubt=f"{program} forwards this port")
+    method = QUANTIZATION.search(" ".join(arguments))
+    found = Placement(True, quantization=method[1] if method else None)
+    cards, record = detect.cards(), _started_by_up(port)
+    if record:
+        found = replace(found, checkpoint=record.model)
+    if is_cpu_engine or (record.target == "cpu" if record else not cards):
+        return replace(found, card=hardware.product("cpu"))
+    if record:
+        used = [c.product for c in cards if c.target == record.target and c.index in record.cards]
+        if used and used[0] and used == [used[0]] * len(record.cards):
+            return replace(found, card=used[0], gpus=len(used))
+    return replace(found, doubt="the server does not say which of this machine's devices it uses")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+def _listener(port: int) -> tuple[str, list[str], bool]:
+    """Its name, its arguments, and whether it is our CPU engine. Other users' are hidden."""
+    with suppress(psutil.Error):
+        for socket in psutil.net_connections("tcp"):
+            if socket.status == psutil.CONN_LISTEN and socket.laddr.port == port and socket.pid:
+                process = psutil.Process(socket.pid)
+                return process.name(), process.cmdline(), CPU_ENGINE_VARIABLE in process.environ()
+    return "", [], False
+
+
+def _started_by_up(port: int) -> state.Record | None:
+    if any(state.root().glob("servers/*")):
+        with suppress(AnycardError):
+            running = (server.record for server in servers.look() if not server.fault())
+            return next((record for record in running if record.port == port), None)
+    return None

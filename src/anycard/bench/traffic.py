@@ -1,0 +1,75 @@
+"""The bytes of weights that one decoding step reads, from a checkpoint's headers."""
+
+from dataclasses import dataclass
+
+from anycard import hub
+from anycard.check import subject
+from anycard.check.config import Config, section
+from anycard.check.inventory import Entry, Inventory
+from anycard.errors import AnycardError
+from anycard.plan import model, names
+from anycard.plan.checkpoint import Checkpoint
+
+GIVE_BYTES = "Give what a step reads with --step-gb."
+ROUTED_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
+# Tables of which a step reads one row.
+LOOKED_UP = (*names.EMBEDDINGS, "embed_tokens_per_layer", "embed_positions", "wpe")
+
+
+@dataclass(frozen=True)
+class Traffic:
+    step_bytes: int  # For one stream.
+    has_experts: bool = False  # Then more streams read more, by a count that routing decides.
+    is_quantized: bool = True
+
+
+def of(name: str, method: str | None = None) -> Traffic:
+    """`name` is a folder or a hub name, and `method` the server's --quantization."""
+    found = subject.load(str(hub.cached_copy(name, None) or name))
+    config = Config(found.config)
+    quantization = section(found.config, "quantization_config")
+    is_stored_quantized = bool(quantization or found.sidecars)
+    at_load = None if is_stored_quantized else method
+    layers = model.layers(Checkpoint(found.headers, lambda _: None), sym_int4=at_load == "sym_int4")
+    inventory = Inventory(layers, config)
+    if not inventory.blocks:
+        raise AnycardError(f"{name} has no headers that show its layers", GIVE_BYTES)
+    has_stacks = any(entry.leaf == "experts" and entry.layer.parts for entry in inventory.entries)
+    if at_load and (at_load != "sym_int4" or has_stacks):
+        raise AnycardError(
+            "the server quantizes at load, so the headers overstate its weights", GIVE_BYTES
+        )
+    # Kernels keep neither a group number for each column, nor the zeros of a symmetric format.
+    unread = {"g_idx", "weight_g_idx", *(["qzeros"] if quantization.get("sym") is True else [])}
+    total, has_experts = 0.0, False
+    for entry in filter(lambda entry: _is_read_whole(entry, inventory.tied), inventory.entries):
+        modules = [*entry.layer.parts, *(m for expert in entry.layer.experts for m in expert)]
+        size = sum(_bytes(module, unread) for module in modules)
+        if "experts" in entry.name.split(".") or entry.leaf in ("input_linear", "output_linear"):
+            share = _routed_share(name, config) if "shared" not in entry.name else 1
+            total, has_experts = total + size * share, has_experts or share < 1
+        else:
+            total += size
+    return Traffic(round(total), has_experts, is_stored_quantized or bool(at_load))
+
+
+def _bytes(module: model.Module, unread: set[str]) -> float:
+    if (stored := module.stored) and stored.packing == "sym_int4":
+        return stored.rows * stored.columns * stored.bits_per_weight / 8
+    return sum(tensor.bytes for name, tensor in module.tensors.items() if name not in unread)
+
+
+def _is_read_whole(entry: Entry, tied: bool) -> bool:
+    if entry.place != "top":
+        return entry.place == "decoder"
+    if entry.leaf in names.HEADS:
+        return not tied
+    return entry.leaf not in LOOKED_UP or (tied and entry.leaf in names.EMBEDDINGS)
+
+
+def _routed_share(name: str, config: Config) -> float:
+    if not (config.experts and (routed := config.number(*ROUTED_KEYS))):
+        raise AnycardError(
+            f"the config of {name} does not say how many experts a token uses", GIVE_BYTES
+        )
+    return routed / config.experts
