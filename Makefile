@@ -3,14 +3,15 @@ TARGET ?= cpu
 TREE ?= work-tree
 # Users' values reach recipes through the environment, where they stay text.
 override PROFILE := $(value PROFILE)
-export ARCHS PREBUILT PROFILE PORT TARGET TREE VERSION
+override BENCH := $(value BENCH)
+export ARCHS BENCH PREBUILT PROFILE PORT TARGET TREE VERSION
 
 ANYCARD := scripts/anycard
 DEV := bin=$$(scripts/venv.sh host smoke dev) && PYTHONPATH=src "$$bin/python"
 ENGINE := $(ANYCARD) python --with-tests
 
 .PHONY: help serve build image test test-quick test-engine test-plugin test-formats test-system \
-	test-images test-producers bench-tools lint generate lock patches-check patches-open patches-export patches-try
+	test-images test-producers bench bench-tools lint generate lock patches-check patches-open patches-export patches-try
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 17
@@ -49,6 +50,9 @@ test-images: ## Build the GPU images on a stand-in base, and audit real wheels (
 
 test-producers: ## Quantize SmolLM2 with three real producers and match them (not in `make test`)
 	@$(ENGINE) -m pytest -q -rP  tests/producers
+
+bench: ## Compare anycard, the baseline engine and llama.cpp on this CPU: [BENCH=--help]
+	@bin=$$(scripts/venv.sh host) && PYTHONPATH=src:benchmarks exec "$$bin/python" -m comparison
 
 bench-tools: ## Measure `check` and `explain`: time, memory, and error against real cards' logs
 	@export PYTHONPATH=src:tests && python=$$(scripts/venv.sh host)/python && \

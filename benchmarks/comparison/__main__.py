@@ -1,0 +1,124 @@
+"""`make bench [BENCH="--rounds 1 --only anycard,llama.cpp"]`"""
+
+import argparse
+import json
+import os
+import shlex
+import sys
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from anycard.bench import bandwidth, report
+from anycard.build import cache, engine
+from anycard.errors import AnycardError, suggest
+from anycard.launch import signals
+from anycard.process import say
+from comparison import checkpoints, results, rounds
+from comparison.llama import Llama
+from comparison.measures import DECODE, MEASURES, Contender
+from comparison.served import Recipe, Served
+from comparison.shapes import SHAPES
+
+RECIPES = {
+    "anycard": Recipe("4bit", MEASURES),
+    "anycard-act-order": Recipe("act-order", (DECODE,)),
+    "anycard-8bit": Recipe("8bit", (DECODE,)),
+    # Left alone, it takes most of the memory for its cache, and leaves a core idle.
+    "baseline": Recipe(
+        "4bit",
+        MEASURES,
+        baseline=True,
+        flags=("--kv-cache-memory-bytes", str(1 << 29)),
+        variables={"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"},
+    ),
+}
+NAMES = (Llama.name, *RECIPES)  # In the order of their turns: the two sides of a ratio are near.
+
+
+def main() -> None:
+    args = _parse()
+    report.require_writable(args.output, "--output")
+    with signals.as_interrupt():
+        found = _compare(args)
+    print(results.summary(found))
+    report.save(args.output, json.dumps(found, indent=2) + "\n")
+    say(f"the figures are in {args.output}")
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="make bench BENCH=")
+    add = parser.add_argument
+    add("--rounds", type=int, default=3, help="default: %(default)s")
+    add("--only", type=_names, default=NAMES, help=f"some of {','.join(NAMES)}")
+    add("--shape", choices=SHAPES, default="1b", help="tiny only tries the harness out")
+    add("--server-flags", type=shlex.split, default="", help="for anycard's servers, after a =")
+    add("--retune", action="store_true", help="search llama.cpp's settings again")
+    add("--output", type=Path, default=Path("anycard-comparison.json"), help="default: %(default)s")
+    try:
+        args = parser.parse_args(shlex.split(os.environ.get("BENCH", "")) + sys.argv[1:])
+    except ValueError:
+        parser.error("BENCH has a quote that is not closed")
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return args
+
+
+def _names(text: str) -> list[str]:
+    for name in (chosen := text.split(",")):
+        if name not in NAMES:
+            fix = suggest(name, NAMES, f"Choose from {', '.join(NAMES)}.")
+            raise AnycardError(f"there is no contender '{name}'", fix)
+    return [name for name in NAMES if name in chosen]
+
+
+def _compare(args: argparse.Namespace) -> dict[str, Any]:
+    logs = cache.root() / "bench-logs"
+    logs.mkdir(parents=True, exist_ok=True)
+    # Everything is built first, so that no start-up time includes a build.
+    servers = [_server(name, args, logs) for name in args.only if name in RECIPES]
+    contenders: list[Contender] = []
+    if Llama.name in args.only:
+        llama = Llama(args.shape, results.cores(), logs / "llama.cpp.log")
+        for measure in MEASURES:
+            llama.tune(measure, again=args.retune)
+        llama.start()
+        contenders.append(llama)
+    rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    bandwidths = []
+    with ExitStack() as running:
+        for server in servers:
+            say(f"starting {server.name}")
+            contenders.append(running.enter_context(server))
+        for number in range(args.rounds):
+            bandwidths.append(_bandwidth())
+            for (name, measured), rate in rounds.play(contenders, number).items():
+                rates[name][measured].append(rate)
+        return results.build(args.shape, contenders, rates, bandwidths)
+
+
+def _bandwidth() -> float:
+    """In another process: a child's peak memory starts at its parent's, which must stay small."""
+    with ProcessPoolExecutor(1) as pool:
+        return pool.submit(bandwidth.read_gb_per_s).result()
+
+
+def _server(name: str, args: argparse.Namespace, logs: Path) -> Served:
+    recipe = RECIPES[name]
+    if not recipe.baseline:
+        recipe = replace(recipe, flags=tuple(args.server_flags))
+    engine.build(baseline=recipe.baseline)
+    return Served(name, recipe, checkpoints.gptq(args.shape, recipe.kind), logs / f"{name}.log")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (AnycardError, OSError) as error:
+        say(str(error))
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)

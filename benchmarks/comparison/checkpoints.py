@@ -1,0 +1,55 @@
+"""The comparison's checkpoints, made in the cache on first use."""
+
+import os
+import shutil
+from pathlib import Path
+
+from anycard import hub
+from anycard.build import cache, engine
+from anycard.process import run, say
+from comparison import llama_build
+
+HERE = Path(__file__).parent
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+
+
+def gptq(shape: str, kind: str) -> Path:
+    """`kind` is 4bit, 8bit or act-order."""
+
+    def make(staging: Path) -> None:
+        for name in TOKENIZER_FILES:
+            shutil.copyfile(_tokenizer_file(name), staging / name)
+        _write(staging, shape, kind)
+
+    return cache.ensure(_location(shape, kind), make)
+
+
+def gguf(shape: str) -> Path:
+    def make(staging: Path) -> None:
+        _write(staging, shape, "gguf", llama_build.build() / "python")
+
+    return cache.ensure(_location(shape, "gguf"), make) / "model.gguf"
+
+
+def _location(shape: str, kind: str) -> Path:
+    recipe = [(HERE / name).read_text() for name in ("shapes.py", "weights.py")]
+    return cache.entry(f"bench-{shape}-{kind}", recipe, TOKENIZER)
+
+
+def _write(folder: Path, shape: str, kind: str, *libraries: Path) -> None:
+    say(f"writing the {shape} {kind} checkpoint")
+    built = engine.build()
+    env = built.environment(os.environ)
+    env["PYTHONPATH"] = os.pathsep.join([*map(str, [HERE.parent, *libraries]), env["PYTHONPATH"]])
+    command = [built.python, "-m", "comparison.weights", folder, shape, kind]
+    run(command, env=env, fix="Check the disk and the memory.")
+
+
+def _tokenizer_file(name: str) -> str:
+    import huggingface_hub as hf
+
+    try:
+        return hf.hf_hub_download(TOKENIZER, name)
+    except (*hub.failures(), OSError) as error:
+        raise hub.explain(error, TOKENIZER, None)[1] from None

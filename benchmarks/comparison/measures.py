@@ -1,0 +1,50 @@
+"""What is timed, and what the results are held to."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+
+@dataclass(frozen=True)
+class Measure:
+    name: str
+    streams: int
+    prompt_tokens: int
+    steps: int  # Of decoding, after the prompt. With none, the prompt is what is timed.
+
+
+DECODE = Measure("decode", streams=1, prompt_tokens=32, steps=64)
+PREFILL = Measure("prefill", streams=1, prompt_tokens=512, steps=0)
+BATCH = Measure("decode-16", streams=16, prompt_tokens=32, steps=32)
+MEASURES = (DECODE, PREFILL, BATCH)
+
+
+class Target(NamedTuple):
+    name: str
+    measure: Measure
+    ours: str
+    theirs: str
+    least: float
+
+
+TARGETS = (
+    Target("Decode, one stream", DECODE, "anycard", "llama.cpp", 1.0),
+    Target("Prefill, 512 tokens", PREFILL, "anycard", "llama.cpp", 1.5),
+    Target("Decode, 16 streams", BATCH, "anycard", "llama.cpp", 1.5),
+    Target("8-bit decode", DECODE, "anycard-8bit", "anycard", 0.5),
+    Target("Act-order decode", DECODE, "anycard-act-order", "anycard", 0.9),
+)
+
+
+class Contender(Protocol):
+    name: str
+    measures: tuple[Measure, ...]
+    threads: int | None
+    step_bytes: int
+    start_s: float  # From the launch to the first token.
+
+    def rate(self, measure: Measure) -> float:
+        """Tokens a second, in one run."""
+
+    def peak_bytes(self) -> int: ...
+
+    def settings(self) -> dict[str, object]: ...
