@@ -9,5 +9,5 @@ args:
 targets:
   cpu:
     args:
-      # Left alone, vLLM takes most of the machine's memory for this cache.
+      # Left alone, the engine takes an eighth of the machine's memory for this cache.
       kv-cache-memory-bytes: 1G

@@ -44,7 +44,10 @@ def capacity(card: hardware.Product, ranks: int) -> int:
     return int(card.memory * GIB * (VISIBLE[card.arch.target] if card.memory % 1 == 0 else 1))
 
 
-def spend(card: hardware.Product, weights: int, config: Config, settings: Settings) -> Memory:
+def spend(
+    card: hardware.Product, weights: int, request: int, config: Config, settings: Settings
+) -> Memory:
+    """`request` is the cache that one request of full length needs."""
     ranks = settings.tensor_ranks * settings.stages
     target, total = card.arch.target, capacity(card, ranks * settings.replicas)
     weights = max(weights - settings.offloaded_bytes, 0)
@@ -62,7 +65,10 @@ def spend(card: hardware.Product, weights: int, config: Config, settings: Settin
         share = settings.utilization or (1.0 if grows else DEFAULT_UTILIZATION)
         budget = min(budget, int(total * share))
     spare = budget - runtime - weights - activations
-    kv_cache = max(0, min(spare, settings.cache_bytes or spare))
+    wanted = spare
+    if target == "cpu" and settings.utilization is None:  # As our patch has it.
+        wanted = max(total // 8, 2 * request)
+    kv_cache = max(0, min(spare, settings.cache_bytes or wanted))
     return Memory(card, total, weights, activations, total - budget + runtime, spare, kv_cache)
 
 

@@ -13,12 +13,9 @@ from anycard.check.settings import Settings
 from anycard.check.study import Study
 from anycard.check.weights import Load
 from anycard.findings import Finding
+from anycard.plan import table
 
 SHORTEST_USEFUL = 2048
-SLOW_KERNELS = {
-    "TileDequant": "dequantize a tile at a time, which is exact and slow",
-    "PortableTriton": "run on our portable Triton kernel, which is exact and not tuned",
-}
 FORMAT_NAMES = {"fp8-block": "block FP8", "mxfp4-stacked": "MXFP4", "int8": "W8A8 INT8"}
 
 
@@ -81,7 +78,8 @@ def _seats(study: Study, cards: Sequence[hardware.Product], settings: Settings) 
             number % (settings.tensor_ranks * settings.stages), settings.tensor_ranks
         )
         load = study.scales.weigh(card.arch, settings, stage, rank)
-        spent = memory.spend(card, load.bytes, config, settings)
+        request = caches[stage].request_bytes(settings.length or config.longest)
+        spent = memory.spend(card, load.bytes, request, config, settings)
         longest = caches[stage].longest(spent.kv_cache, config.longest)
         yield Seat(load, caches[stage], spent, longest if spent.spare > 0 else 0)
 
@@ -104,11 +102,8 @@ def _kernels(seats: Sequence[Seat]) -> Iterator[Finding]:
             yield doubt(what, USE_ANOTHER, "wrong-kernel-for-card")
         elif kernel == floats.NOT_CHECKED:
             yield doubt(f"whether {card} has a kernel for {name}", USE_ANOTHER)
-        elif how := SLOW_KERNELS.get(kernel.rpartition("/")[2].removesuffix("Experts")):
-            fix = (
-                "Symmetric 4-bit weights in groups of 128 reach a tuned kernel where there is one."
-            )
-            yield Finding("slow-kernel", f"on {card}, some layers {how}", fix, "note")
+        elif how := table.how_slow(kernel):
+            yield Finding("slow-kernel", f"on {card}, some layers {how}", table.FASTER, "note")
 
 
 def _fit(

@@ -88,7 +88,7 @@ def _merit(sized: Sized) -> tuple[bool, bool, int]:
 
 
 def on_cpu(judge: Judge, args: Args, *, cache_is_set: bool) -> Sized:
-    """Left alone, vLLM takes most of the machine's memory for its cache."""
+    """A context and a cache for one person's use, which is less than the engine would take."""
     cards = [hardware.product("cpu")] * ranks(args)
     added: dict[str, Value] = {}
     verdict = judge(cards, args)
@@ -108,7 +108,8 @@ def _cpu_cache(verdict: Verdict) -> str:
     """For a few requests, within half of what is spare, but never less than one."""
     if not verdict.concurrent_requests or not verdict.weights_bytes_per_gpu:
         return CPU_CACHE_UNJUDGED
-    spare = min(spent.kv_cache for spent in verdict.memory)
-    request = spare / verdict.concurrent_requests  # Rounded up, as the count is rounded down.
+    spare = min(spent.spare for spent in verdict.memory)
+    # Rounded up, as the count is rounded down.
+    request = min(spent.kv_cache for spent in verdict.memory) / verdict.concurrent_requests
     wanted = max(min(CPU_REQUESTS * request, spare / 2), request)
     return f"{max(int(wanted) >> 20, 1)}M"

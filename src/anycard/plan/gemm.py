@@ -8,6 +8,7 @@ from anycard.plan.cards import Kernel
 from anycard.plan.stored import Stored, ceil_div, round_up
 
 PLAIN_KERNEL = "matmul"
+PACKED_KERNEL = "CPUPacked"
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def fair_bytes(stored: Stored, shard: Shard, bits: int) -> float:
 def candidates(
     stored: Stored, shard: Shard, kernels: Sequence[Kernel], slack: float
 ) -> Iterator[Gemm]:
-    """Best first. Only our own kernels may add more than `slack` to the bytes."""
+    """Best first. Only a fallback of ours may add more than `slack` to the bytes."""
     if not stored.quantized:
         yield plain(shard)
         return
@@ -97,7 +98,7 @@ def candidates(
         else:
             continue
         for gemm in sorted(found, key=lambda gemm: (gemm.bytes, -gemm.group)):
-            if kernel.ours or gemm.bytes <= limit:
+            if (kernel.ours and not kernel.tuned) or gemm.bytes <= limit:
                 yield gemm
 
 
