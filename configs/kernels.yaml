@@ -18,7 +18,7 @@ families:
   sm_100: *marlin
   sm_120: *marlin
   cpu:
-    linear: [CPUWNA16, TileDequant]
+    linear: [CPUPacked, CPUWNA16, TileDequant]
     experts: [ExpertLoop]
 
 # A tile is [rows, columns]: a kernel takes matrices in whole tiles of one of its shapes.
@@ -44,6 +44,12 @@ linear:
     asymmetric_bits: [4]
     group_multiple: 32
     tiles: [[8, 32]]
+  CPUPacked:
+    symmetric_bits: [4, 8]
+    asymmetric_bits: [4, 8]
+    group_multiple: 32
+    tiles: [[32, 32]]
+    ours: true
   CPUWNA16:
     symmetric_bits: [4]
     asymmetric_bits: [4]

@@ -11,11 +11,11 @@ from vllm.scalar_type import scalar_types
 
 from anycard.errors import AnycardError
 from anycard.plan import cards
-from anycard.plan.gemm import PLAIN_KERNEL, Gemm
+from anycard.plan.gemm import PACKED_KERNEL, PLAIN_KERNEL, Gemm
 from anycard_engine.proof import ledger, trial
 
 LAST_RESORT = "TileDequant"
-OUR_KERNELS = (PLAIN_KERNEL, "PortableTriton", "PortableTritonExperts", LAST_RESORT)
+OUR_KERNELS = (PLAIN_KERNEL, PACKED_KERNEL, "PortableTriton", "PortableTritonExperts", LAST_RESORT)
 
 
 def card() -> cards.Card:

@@ -16,7 +16,8 @@ from anycard.errors import AnycardError
 from anycard.plan import linear, table
 from anycard.plan.stored import Stored
 from anycard_engine import host_card, inlets
-from anycard_engine.product import Product
+from anycard_engine.kernels import packed
+from anycard_engine.product import Product, packed_matrices
 from anycard_engine.source import Source
 
 ShardId = str | int | tuple[int, ...] | None
@@ -32,6 +33,7 @@ class LoweredLinearMethod(LinearMethodBase, inlets.Lowered):  # type: ignore[mis
         self._dtypes = dtypes
         self._arrived: dict[ShardId, dict[str, Tensor]] = defaultdict(dict)
         self._written: set[int] = set()
+        self._whole: packed.Linear | None = None
 
     def create_weights(
         self,
@@ -166,8 +168,12 @@ class LoweredLinearMethod(LinearMethodBase, inlets.Lowered):  # type: ignore[mis
         layer.qweight = nn.Parameter(torch.empty(0, dtype=torch.int32, device=device), False)
         for product in layer.products:
             product.finish()
+        if not self.plan.all_gather and (matrices := packed_matrices(layer.products)):
+            self._whole = packed.Linear(matrices)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._whole:
+            return self._whole(x) if bias is None else self._whole(x).add_(bias)
         flat = x.reshape(-1, x.shape[-1])
         gathered = (
             tensor_model_parallel_all_gather(flat.contiguous()) if self.plan.all_gather else flat

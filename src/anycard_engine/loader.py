@@ -16,8 +16,10 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from anycard.errors import AnycardError
 from anycard.plan import table
 from anycard.plan.checkpoint import DAMAGED
-from anycard_engine import refusal
+from anycard.plan.gemm import PACKED_KERNEL
+from anycard_engine import head, refusal
 from anycard_engine.inlets import Lowered, refuse_missing
+from anycard_engine.kernels import packed
 
 logger = init_logger("vllm.anycard")
 # How models' own loaders fail on a tensor that they do not know, or one of the wrong shape.
@@ -45,7 +47,10 @@ class AuditedLoader(DefaultModelLoader):  # type: ignore[misc]
             model = super().load_model(vllm_config, model_config, prefix)
         layers = lowered_layers(model)
         if layers:
-            self._report(layers)
+            rows = self._report(layers)
+            if any(row.kernel.endswith(PACKED_KERNEL) for row in rows):
+                logger.info_once("%s runs on %s.", PACKED_KERNEL, packed.chosen_path())
+                head.use_our_kernel(model)
             # vLLM's compile cache is keyed by this, and knows nothing else of our plan.
             plans = repr([layer.quant_method.table_rows(name) for name, layer in layers.items()])
             if isinstance(vllm_config.additional_config, dict):
@@ -53,13 +58,15 @@ class AuditedLoader(DefaultModelLoader):  # type: ignore[misc]
                 vllm_config.additional_config[key] = hashlib.sha256(plans.encode()).hexdigest()
         return model
 
-    def _report(self, layers: dict[str, Any]) -> None:
+    def _report(self, layers: dict[str, Any]) -> list[table.Row]:
         rows = [
             row
             for name, layer in layers.items()
             for row in layer.quant_method.table_rows(name.removesuffix(".routed_experts"))
         ]
         logger.info_once("Quantized layers on this rank:\n%s", table.render(rows))
+        for warning in table.slow_fallbacks(rows):
+            logger.warning_once(warning)
         for found, modules in (
             self._catalog.checkpoint.disagreements.items() if self._catalog else ()
         ):
@@ -68,6 +75,7 @@ class AuditedLoader(DefaultModelLoader):  # type: ignore[misc]
                 "Their shapes settle it.",
                 *(len(set(modules)), modules[0], found),
             )
+        return rows
 
     def get_all_weights(self, model_config: Any, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         surplus = self._catalog.surplus_biases if self._catalog else ()

@@ -1,21 +1,20 @@
 """One planned matrix product: its weights, and the kernel that runs it."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.logger import init_logger
 from vllm.model_executor.parameter import GroupQuantScaleParameter, PackedvLLMParameter
 
-from anycard.plan.gemm import Gemm
+from anycard.plan.gemm import PACKED_KERNEL, Gemm
 from anycard_engine import host_card, rewrite
-from anycard_engine.kernels import tiles
+from anycard_engine.kernels import packed, tiles
 from anycard_engine.packing import pack
 from anycard_engine.rewrite import Buffers
 from anycard_engine.source import Source
 
-logger = init_logger("vllm.anycard")
 NAMES = ("words", "scales", "zeros")
 
 
@@ -40,6 +39,8 @@ class Product(nn.Module):
         self.register_buffer("gather", gather, persistent=False)
         self.tuned: Any = None
         self.ours = tiles.linear
+        self.matrix: packed.Matrix | None = None  # Once it is laid out for our CPU kernel.
+        self._inputs = gemm.shard.columns
         if gemm.kernel not in host_card.OUR_KERNELS:
             kernel = kernel or host_card.best_kernel(gemm, dtype)
             self.tuned = kernel(host_card.kernel_config(gemm, dtype), *NAMES)
@@ -49,30 +50,41 @@ class Product(nn.Module):
             from anycard_engine.kernels import portable
 
             self.ours = portable.linear
-        elif gemm.bits < 16:
-            logger.warning_once(
-                "No compiled int4 kernel takes some layers here (AVX2 has none), so they are "
-                "dequantized a tile at a time. The output is exact, and slow."
-            )
 
     def write(self, source: Source, rows: Tensor, first: int = 0) -> None:
         buffers = Buffers(self.words, self.scales, self.zeros).at(slice(first, None))
         rewrite.write(buffers, source, self.gemm, rows)
         if self.gather is not None:
             self.gather.copy_(rewrite.input_columns(source, self.gemm))
+            self._inputs = source.stored.columns
 
     def finish(self) -> None:
-        """Hand the weights to vLLM's kernel as compressed-tensors would, to be repacked."""
-        if self.tuned is None:
-            return
+        if self.gemm.kernel == PACKED_KERNEL:
+            self._lay_out_in_panels()
+        elif self.tuned is not None:
+            self._hand_to_vllm()
+
+    def _lay_out_in_panels(self) -> None:
+        gemm, held = self.gemm, (self.words, self.scales, self.zeros)
+        words = packed.in_panels(self.words.data)
+        scales, zeros = (None if part is None else packed.in_panels(part.data) for part in held[1:])
+        register(self, Buffers(words, scales, zeros))
+        if self.gather is not None:
+            self.gather[: gemm.lead] = self.gather[gemm.lead + gemm.shard.columns :] = -1
+        sizes = gemm.bits, gemm.group, gemm.shard.rows, self._inputs, gemm.lead
+        self.matrix = packed.Matrix(words, scales, zeros, self.gather, *sizes)
+        self._alone = packed.Linear([self.matrix])
+
+    def _hand_to_vllm(self) -> None:
+        """As compressed-tensors would, to be repacked."""
         assert self.scales is not None
         axes = {"input_dim": 1, "output_dim": 0, "weight_loader": None}
-        packed = {"packed_factor": 32 // self.gemm.bits, **axes}
-        self.words = PackedvLLMParameter(data=self.words.data, packed_dim=1, **packed)
+        packing = {"packed_factor": 32 // self.gemm.bits, **axes}
+        self.words = PackedvLLMParameter(data=self.words.data, packed_dim=1, **packing)
         self.scales = GroupQuantScaleParameter(data=self.scales.data, **axes)
         if self.zeros is not None:
             zeros = pack(self.zeros.data.T, self.gemm.bits).T.contiguous()
-            self.zeros = PackedvLLMParameter(data=zeros, packed_dim=0, **packed)
+            self.zeros = PackedvLLMParameter(data=zeros, packed_dim=0, **packing)
         else:
             del self.zeros  # Some kernels make their own under this name.
         self.tuned.process_weights_after_loading(self)
@@ -82,6 +94,8 @@ class Product(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """`x` is [tokens, the shard's columns], or all the columns with act-order."""
         gemm = self.gemm
+        if self.matrix:
+            return self._alone(x)
         if gemm.bits == 16:
             return nn.functional.linear(x, self.words)
         if self.gather is not None:
@@ -97,3 +111,9 @@ class Product(nn.Module):
         else:
             out = self.tuned.apply_weights(self, x.contiguous())
         return out if gemm.rows == gemm.shard.rows else out[:, : gemm.shard.rows].contiguous()
+
+
+def packed_matrices(products: Iterable[Product]) -> list[packed.Matrix] | None:
+    """None unless our CPU kernel runs them all, and so can in one call."""
+    matrices = [product.matrix for product in products]
+    return list(filter(None, matrices)) if all(matrices) else None

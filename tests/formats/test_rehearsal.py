@@ -5,7 +5,6 @@ from functools import cache
 
 import pytest
 
-from anycard.build import isa
 from rehearsal import rehearse
 from support import cases, checkpoints, evidence, foresight, jobs, models
 from support.cases import CARDS
@@ -17,7 +16,7 @@ TUNED_LINEAR = {
     "gfx1100": {"RDNA3W4A16", "RDNAHybridW4A16"},
     "gfx1201": {"RDNAHybridW4A16"},
     **{card: {"Marlin"} for card in ("sm_86", "sm_100", "sm_120")},
-    "cpu": {"TileDequant" if isa.current().name == "avx2" else "CPUWNA16"},
+    "cpu": {"CPUPacked"},
 }
 
 

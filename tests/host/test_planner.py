@@ -47,7 +47,7 @@ def product(card, ranks=1, rank=0, **changes):
         ("rx-7900-xtx", {"symmetric": False}, "RDNAHybridW4A16", []),
         ("r9700", {"group": 4096}, "RDNAHybridW4A16", ["refine to g128"]),
         ("arc-pro-b60", {"bits": 8}, "XPUwNa16", ["split nibbles"]),
-        ("cpu", {"act_order": True}, "CPUWNA16", ["sort columns"]),
+        ("cpu", {"act_order": True}, "CPUPacked", ["sort columns"]),
     ],
 )
 def test_each_layout_reaches_its_kernel(card, changes, kernel, rewrites):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from anycard.build import cache, environments, isa, kernels, pins, series, source
+from anycard.build import cache, environments, isa, kernels, packed, pins, series, source
 from anycard.resources import PACKAGE
 
 LAYOUT_VERSION = 1  # Raise it when this module lays out the same inputs differently.
@@ -16,8 +16,10 @@ DEFAULT_ENV = {
     **NO_TELEMETRY,
     # Inductor needs a C++ compiler at run time, and minutes at each first start.
     "TORCH_COMPILE_DISABLE": "1",
-    # On AMX, vLLM would otherwise round the activations of int4 layers to 8 bits.
+    # On AMX, vLLM would otherwise round an int4 layer's inputs with one scale for a whole token.
     "VLLM_CPU_INT4_W4A8": "0",
+    # Weights stream from memory faster in huge pages.
+    "THP_MEM_ALLOC_ENABLE": "1",
 }
 # Meant for another Python. Without cached bytecode, each start takes twice as long.
 DROPPED_ENV = ("PYTHONHOME", "PYTHONDONTWRITEBYTECODE")
@@ -60,7 +62,7 @@ def build(*, baseline: bool = False, for_tests: bool = False) -> Engine:
         environments.packages("packages", pinned.packages),
     ]
     if not baseline:
-        python_path.insert(0, _plugin())
+        python_path = [_plugin(), *python_path, packed.build()]
     if for_tests:
         python_path.append(environments.packages("test-packages", pinned.test_packages))
     return Engine(environments.runtime(), tuple(python_path), instruction_set)

@@ -35,8 +35,9 @@ def _chip(architecture: str) -> str:
 
 def kernels_of(architecture: hardware.Architecture) -> cards.Card:
     card = cards.card(architecture.kernels)
-    has_int4 = _chip(architecture.name) != "avx2"
-    return card if has_int4 else replace(card, linear=card.linear[-1:])
+    if _chip(architecture.name) != "avx2":
+        return card
+    return replace(card, linear=tuple(kernel for kernel in card.linear if kernel.ours))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from anycard import resources
-from anycard.build import cache, isa, kernels, pins, series, source
+from anycard.build import cache, isa, kernels, packed, pins, series, source
 from anycard.build.series import Patch
 from anycard.images.manifest import Manifest
 from anycard.images.recipe import Recipe
@@ -19,8 +19,8 @@ HELD_TO_OUR_LOCK = ("compressed-tensors", "huggingface-hub", "safetensors", "tra
 def fill_for_cpu(context: Path) -> None:
     _copy_ours(context)
     (context / "host.txt").write_text("\n".join(pins.load().tools["host"]))
-    compiled = kernels.build(series.load(), isa.current())
-    shutil.copytree(compiled, context / "cache" / compiled.name, ignore=JUNK)
+    for compiled in (kernels.build(series.load(), isa.current()), packed.build()):
+        shutil.copytree(compiled, context / "cache" / compiled.name, ignore=JUNK)
 
 
 def fill_for_gpu(context: Path, recipe: Recipe) -> Manifest:

@@ -1,4 +1,4 @@
-"""Experts that each keep their own layout: on our Triton kernel, or one at a time on a CPU."""
+"""Experts that each keep their own layout: on our Triton kernel, or as linear layers on a CPU."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ from anycard.plan.experts import Matrix, Role
 from anycard.plan.gemm import Gemm
 from anycard_engine import product, rewrite
 from anycard_engine.experts.loading import ExpertLoader
+from anycard_engine.kernels import packed
 from anycard_engine.product import Product
 from anycard_engine.rewrite import Buffers
 from anycard_engine.source import Source
@@ -70,6 +71,10 @@ class _GeneralExperts(ExpertLoader, FusedMoEMethodBase):  # type: ignore[misc]
 
 
 class LoopedExperts(_GeneralExperts):
+    """Where our CPU kernel takes every matrix, the loop is inside it."""
+
+    _packed: tuple[packed.Experts, packed.Experts] | None = None
+
     def allocate(self, layer: Any, dtype: torch.dtype) -> None:
         layer.products = nn.ModuleDict(
             {
@@ -85,11 +90,25 @@ class LoopedExperts(_GeneralExperts):
         layer.products[f"{role}{expert}"].write(source, rows)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if self.close_inlets(layer):
-            for one in layer.products.values():
-                one.finish()
+        if not self.close_inlets(layer):
+            return
+        for one in layer.products.values():
+            one.finish()
+        matrices = [
+            product.packed_matrices(layer.products[f"{role}{expert}"] for role in self._roles)
+            for expert in range(len(self.local))
+        ]
+        if all(matrices):
+            experts = list(filter(None, matrices))
+            self._packed = (
+                packed.Experts([expert[:-1] for expert in experts]),
+                packed.Experts([expert[-1:] for expert in experts]),
+            )
 
     def run_pairs(self, layer: Any, x: Tensor, ids: Tensor) -> Tensor:
+        if self._packed:
+            project, down = self._packed
+            return down(self.activate(layer, project(x, ids)), ids)
         out = x.new_zeros(ids.numel(), x.shape[1])
         for expert in set(ids.flatten().tolist()) - {-1}:
             pairs = (ids.flatten() == expert).nonzero()[:, 0]

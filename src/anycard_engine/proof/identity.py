@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 
 import anycard_engine
 from anycard.host import machine
+from anycard_engine.kernels import packed
 
 PACKAGES = ("vllm", "torch", "triton", "vllm-xpu-kernels")
 DRIVERS = ("nvidia", "amdgpu", "xe")
@@ -30,6 +31,8 @@ def describe(on: str) -> dict[str, str]:
         card = torch.get_device_module(on).get_device_name(on)
     # A driver inside the kernel has no version of its own.
     facts = {"card": card, "linux": ".".join(map(str, machine.version(os.uname().release)))}
+    if on == "cpu":
+        facts["path"] = packed.chosen_path()
     facts |= {name: machine.read(Path("/sys/module", name, "version")) for name in DRIVERS}
     for name in PACKAGES:
         facts[name] = next((found.version for found in metadata.distributions(name=name)), "")
@@ -42,7 +45,7 @@ def fingerprint(on: str) -> str:
         (str(file), (status := file.stat()).st_size, status.st_mtime_ns)
         for package in (vllm, anycard_engine)
         for file in sorted(Path(package.__path__[0]).rglob("*"))
-        if file.suffix in (".py", ".so")
+        if file.suffix in (".py", ".so", ".cpp", ".h")
     ]
     plugins = sorted(entry.value for entry in metadata.entry_points(group="vllm.general_plugins"))
     facts = (describe(on), os.uname().release, files, plugins)

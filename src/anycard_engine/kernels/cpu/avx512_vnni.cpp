@@ -1,0 +1,23 @@
+// AMD since Zen 4, and Intel's servers since Cascade Lake.
+#include "bytes.h"
+#include "packed.h"
+#include "plain.h"
+
+namespace anycard {
+namespace {
+
+struct Avx512Vnni : OnBytes<Bits512> {
+  static constexpr int kTokens = 12;
+
+  template <int Bits>
+  INLINE void add(Sums& sums, Ints codes, Ints inputs) {
+    // GCC copies the sums around the intrinsic.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(inputs));
+  }
+};
+
+}  // namespace
+
+const Path kAvx512Vnni = {packed_kernel<Avx512Vnni>(), Plain<Bits512>::kKernel};
+
+}  // namespace anycard

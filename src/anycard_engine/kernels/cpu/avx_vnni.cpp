@@ -1,0 +1,23 @@
+// Intel's desktop CPUs since Alder Lake, which have VNNI and no AVX-512.
+#include "bytes.h"
+#include "packed.h"
+#include "plain.h"
+
+namespace anycard {
+namespace {
+
+struct AvxVnni : OnBytes<Bits256> {
+  static constexpr int kTokens = 6;
+
+  template <int Bits>
+  INLINE void add(Sums& sums, Ints codes, Ints inputs) {
+    // GCC copies the sums around the intrinsic.
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(inputs));
+  }
+};
+
+}  // namespace
+
+const Path kAvxVnni = {packed_kernel<AvxVnni>(), Plain<Bits256>::kKernel};
+
+}  // namespace anycard

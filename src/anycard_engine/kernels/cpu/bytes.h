@@ -1,0 +1,79 @@
+// Integer arithmetic: inputs are rounded to signed bytes, with a scale for each block.
+#pragma once
+
+#include <initializer_list>
+
+#include "vectors.h"
+
+namespace anycard {
+namespace {
+
+// Add an integer below 2^22 to this float's bits, and its value grows by that integer.
+// Sums start from it, so one fused multiply-add both converts and scales them.
+constexpr float kAnchor = 0x1.8p23f;
+constexpr int32_t kAnchorBits = 0x4b400000;
+
+template <class Width>
+struct OnBytes : Width {
+  using Ints = typename Width::Ints;
+  using Floats = typename Width::Floats;
+  using Sums = Ints;
+
+  struct Block {
+    int32_t values[kBlock / 4];
+    int32_t start;      // The anchor, less the middle code times the values' sum.
+    int32_t minus_sum;  // In the low half.
+    float scale, offset;
+  };
+
+  INLINE void prepare(const float* inputs, int bits, Block& block) {
+    using Eight = Bits256::Ints;
+    // Compared as integers, so that a NaN wins and reaches the output.
+    const auto larger = [](Eight a, Eight b) { return a > b ? a : b; };
+    Eight most{};
+    UNROLLED for (int i = 0; i < 4; ++i) most = larger(most, load<Eight>(inputs + 8 * i) & INT32_MAX);
+    UNROLLED for (int by : {4, 2, 1}) {
+      most = larger(most, __builtin_shuffle(most, Eight{0, 1, 2, 3, 4, 5, 6, 7} ^ by));
+    }
+    // Two bits short of a float's precision, which makes its product with the anchor exact.
+    block.scale = __builtin_bit_cast(float, Eight(__m256(most) / 127.f)[0] & ~3);
+    block.offset = -kAnchor * block.scale;
+    const float inverse = block.scale > 1e-35f ? 1 / block.scale : 0;
+    __m256i rounded[4];
+    __m256 sum{};
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      rounded[i] = _mm256_cvtps_epi32(load<__m256>(inputs + 8 * i) * inverse);
+      sum += _mm256_cvtepi32_ps(rounded[i]);
+    }
+    __m256i values = _mm256_packs_epi16(_mm256_packs_epi32(rounded[0], rounded[1]),
+                                        _mm256_packs_epi32(rounded[2], rounded[3]));
+    values = _mm256_permutevar8x32_epi32(values, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    if (bits == 4) {  // A word's low nibbles are its even columns.
+      const __m128i order = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
+      values = _mm256_shuffle_epi8(values, _mm256_broadcastsi128_si256(order));
+    }
+    store(block.values, values);
+    const uint32_t minus_sum = _mm_cvt_ss2si(_mm_set_ss(-Bits256::sum(sum)));
+    block.start = kAnchorBits + (minus_sum << (bits - 1));
+    block.minus_sum = minus_sum & 0xffff;
+  }
+
+  template <int Bits>
+  INLINE Ints unpack(Ints words, int step) {
+    return Bits == 8 ? words : words >> 4 * step & 0x0f0f0f0f;
+  }
+
+  template <int Bits, bool HasZeros>
+  INLINE Sums begin(const Block& block, Ints zeros) {
+    const Ints start = Ints{} + block.start;
+    return HasZeros ? start + Width::pairs_dot(zeros, Ints{} + block.minus_sum) : start;
+  }
+
+  template <int Bits, bool HasZeros>
+  INLINE Floats finish(Sums sums, const Block& block, Ints) {
+    return Width::fma(Floats(sums), Width::all(block.scale), Width::all(block.offset));
+  }
+};
+
+}  // namespace
+}  // namespace anycard

@@ -1,0 +1,127 @@
+// The kernels as torch operators. packed.py is their one caller, and makes their tables.
+#include <ATen/Parallel.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+#include <torch/library.h>
+
+#include "schedule.h"
+
+namespace anycard {
+namespace {
+
+using at::Tensor;
+
+struct Choice {
+  const char* name;
+  const Path& path;
+  bool runs_here;
+};
+
+// Fastest first.
+const std::array<Choice, 4>& choices() {
+  static const bool avx512 = __builtin_cpu_supports("x86-64-v4");
+  static const std::array<Choice, 4> all = {{
+      {"avx512-vnni", kAvx512Vnni, avx512 && __builtin_cpu_supports("avx512vnni")},
+      {"avx-vnni", kAvxVnni, __builtin_cpu_supports("avxvnni") != 0},
+      {"avx2", kAvx2, true},
+      {"avx512-bf16", kAvx512Bf16, avx512 && __builtin_cpu_supports("avx512bf16")},
+  }};
+  return all;
+}
+
+std::vector<std::string> paths() {
+  std::vector<std::string> names;
+  for (const Choice& choice : choices()) {
+    if (choice.runs_here) names.emplace_back(choice.name);
+  }
+  return names;
+}
+
+const Path& path_named(std::string_view name) {
+  for (const Choice& choice : choices()) {
+    if (choice.runs_here && name == choice.name) return choice.path;
+  }
+  TORCH_CHECK(false, "this CPU has no path called ", name);
+}
+
+Float type_of(const Tensor& x) {
+  if (x.scalar_type() == at::kBFloat16) return Float::bfloat16;
+  if (x.scalar_type() == at::kHalf) return Float::float16;
+  TORCH_CHECK(x.scalar_type() == at::kFloat, "cannot multiply ", x.scalar_type());
+  return Float::float32;
+}
+
+std::span<const Matrix> matrices_of(const Tensor& table) {
+  TORCH_CHECK(table.is_contiguous() && table.size(-1) * sizeof(int64_t) == sizeof(Matrix));
+  const auto* first = reinterpret_cast<const Matrix*>(table.const_data_ptr<int64_t>());
+  return {first, table.nbytes() / sizeof(Matrix)};
+}
+
+void check_fit(const Matrix& matrix, const Tensor& x, int64_t outputs) {
+  TORCH_CHECK(x.size(-1) == matrix.inputs, "the layer takes ", matrix.inputs, " inputs, not ",
+              x.size(-1));
+  TORCH_CHECK(matrix.first_output + matrix.rows <= outputs);
+}
+
+Token token(const Tensor& x, int64_t input, const Tensor& out, int64_t output) {
+  return {static_cast<const char*>(x.const_data_ptr()) + input * x.size(-1) * x.element_size(),
+          static_cast<char*>(out.data_ptr()) + output * out.size(-1) * out.element_size()};
+}
+
+// The table's matrices side by side, on every token.
+Tensor linear(const Tensor& input, const Tensor& table, int64_t outputs, std::string_view path) {
+  const Tensor x = input.contiguous();
+  at::DimVector shape(x.sizes());
+  shape.back() = outputs;
+  const Tensor out = at::empty(shape, x.options());
+  std::vector<Token> tokens(x.numel() / x.size(-1));
+  for (int64_t at = 0; at < std::ssize(tokens); ++at) tokens[at] = token(x, at, out, at);
+  std::vector<Product> products;
+  for (const Matrix& matrix : matrices_of(table)) {
+    check_fit(matrix, x, outputs);
+    products.push_back({&matrix, tokens});
+  }
+  multiply(path_named(path), type_of(x), products, at::get_num_threads());
+  return out;
+}
+
+// A row for each (token, choice) pair, from its expert's matrices; zeros where the id is negative.
+// `input` has a row for each token or for each pair, and `table` is [experts, matrices, fields].
+Tensor experts(const Tensor& input, const Tensor& chosen, const Tensor& table, int64_t outputs,
+               std::string_view path) {
+  const Tensor x = input.contiguous(), ids = chosen.contiguous();
+  const int64_t pairs = ids.numel();
+  const Tensor out = at::zeros({pairs, outputs}, x.options());
+  if (!pairs) return out;
+  TORCH_CHECK(x.dim() == 2 && x.size(0) && pairs % x.size(0) == 0 && table.dim() == 3);
+  std::vector<std::vector<Token>> tokens(table.size(0));
+  const int64_t* id = ids.const_data_ptr<int64_t>();
+  for (int64_t pair = 0; pair < pairs; ++pair) {
+    TORCH_CHECK(id[pair] < table.size(0), "there is no expert ", id[pair]);
+    if (id[pair] >= 0) tokens[id[pair]].push_back(token(x, pair / (pairs / x.size(0)), out, pair));
+  }
+  std::vector<Product> products;
+  const auto matrices = matrices_of(table);
+  for (int64_t expert = 0; expert < table.size(0); ++expert) {
+    if (tokens[expert].empty()) continue;
+    for (const Matrix& matrix : matrices.subspan(expert * table.size(1), table.size(1))) {
+      check_fit(matrix, x, outputs);
+      products.push_back({&matrix, tokens[expert]});
+    }
+  }
+  multiply(path_named(path), type_of(x), products, at::get_num_threads());
+  return out;
+}
+
+}  // namespace
+
+TORCH_LIBRARY(anycard_cpu, ops) {
+  ops.def("paths() -> str[]", paths);
+  ops.def("linear(Tensor x, Tensor table, int outputs, str path) -> Tensor");
+  ops.def("experts(Tensor x, Tensor ids, Tensor table, int outputs, str path) -> Tensor");
+  ops.impl("linear", at::kCPU, linear);
+  ops.impl("experts", at::kCPU, experts);
+}
+
+}  // namespace anycard

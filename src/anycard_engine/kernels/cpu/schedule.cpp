@@ -1,0 +1,201 @@
+// Cuts products into tiles that suit the caches, and shares those among the threads.
+#include "schedule.h"
+
+#include <omp.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "vectors.h"
+
+namespace anycard {
+namespace {
+
+int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// `count` things in `parts` runs of nearly equal length.
+struct EvenSplit {
+  int64_t count, parts;
+  int64_t first(int64_t part) const { return count * part / parts; }
+  int64_t size(int64_t part) const { return first(part + 1) - first(part); }
+};
+
+// One sweep over a matrix, with as many tokens as stay in the second-level cache meanwhile.
+struct Pass {
+  const Matrix& matrix;
+  const Kernel& kernel;
+  std::span<const Token> tokens;
+  int64_t blocks_at;   // In the scratch memory.
+  bool prepares;       // False if an earlier pass has the same blocks.
+  int64_t first_unit;  // A unit is the kernel's rows, for all the pass's tokens.
+
+  EvenSplit tiles() const { return {std::ssize(tokens), ceil_div(tokens.size(), kernel.tokens)}; }
+  int64_t token_bytes() const { return matrix.blocks() * kernel.block_bytes; }
+};
+
+bool read_alike(const Product& first, const Product& second) {
+  const Matrix &a = *first.matrix, &b = *second.matrix;
+  return first.tokens.data() == second.tokens.data() && a.gather == b.gather && a.bits == b.bits &&
+         a.columns == b.columns && a.lead == b.lead;
+}
+
+struct Plan {
+  std::vector<Pass> passes;
+  int64_t units = 0, scratch_bytes = 0, widest = 0;
+
+  Plan(const Path& path, std::span<const Product> products) {
+    static const int64_t budget = std::max(sysconf(_SC_LEVEL2_CACHE_SIZE), 512L << 10) / 2;
+    for (const Product& product : products) {
+      const Matrix& matrix = *product.matrix;
+      const Kernel& kernel = matrix.bits == 16 ? path.plain : path.packed;
+      const int64_t token_bytes = matrix.blocks() * kernel.block_bytes;
+      const int64_t fit = std::max<int64_t>(budget / token_bytes / kernel.tokens, 2) * kernel.tokens;
+      const EvenSplit split{std::ssize(product.tokens), ceil_div(product.tokens.size(), fit)};
+      const bool prepares = &product == products.data() || !read_alike(product, (&product)[-1]);
+      for (int64_t part = 0; part < split.parts; ++part) {
+        const int64_t at = prepares ? scratch_bytes : passes.end()[-split.parts].blocks_at;
+        const auto tokens = product.tokens.subspan(split.first(part), split.size(part));
+        passes.push_back({matrix, kernel, tokens, at, prepares, units});
+        if (prepares) scratch_bytes += ceil_div(tokens.size() * token_bytes, kLine) * kLine;
+        units += ceil_div(matrix.rows, kernel.rows);
+      }
+      widest = std::max({widest, matrix.columns, matrix.inputs});
+    }
+  }
+
+  const Pass& pass_of(int64_t unit) const {
+    return std::ranges::upper_bound(passes, unit, {}, &Pass::first_unit)[-1];
+  }
+};
+
+void widen(const char* from, Float type, int64_t count, float* to) {
+  const int size = size_of(type);
+  int64_t at = 0;
+  for (; at + 8 <= count; at += 8) store(to + at, Bits256::floats(from + at * size, type));
+  if (at == count) return;
+  char rest[32] = {};
+  std::memcpy(rest, from + at * size, (count - at) * size);
+  const __m256 last = Bits256::floats(rest, type);
+  std::memcpy(to + at, &last, (count - at) * 4);
+}
+
+void narrow(const float* from, Float type, int64_t count, char* to) {
+  if (type == Float::float32) return void(std::memcpy(to, from, count * 4));
+  for (int64_t at = 0; at < count; at += 8) {
+    const __m256 values = load<__m256>(from + at);
+    __m128i halves;
+    if (type == Float::float16) {
+      halves = _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
+    } else {
+      const auto words = __m256i(to_bfloat16(values));
+      halves = _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+    }
+    if (at + 8 <= count) store(to + at * 2, halves);
+    else std::memcpy(to + at * 2, &halves, (count - at) * 2);
+  }
+}
+
+// `row` and `spare` each hold the plan's widest row.
+void prepare_tile(const Pass& pass, int64_t tile, Float type, char* scratch, float* row, float* spare) {
+  const Matrix& matrix = pass.matrix;
+  const int64_t first = pass.tiles().first(tile), count = pass.tiles().size(tile);
+  char* blocks = scratch + pass.blocks_at + first * pass.token_bytes();
+  for (const Token& token : pass.tokens.subspan(first, count)) {
+    if (matrix.gather) {
+      widen(token.inputs, type, matrix.inputs, spare);
+      // Padding reads a zero: a real input there could coarsen its block's scale.
+      for (int64_t k = 0; k < matrix.columns; ++k) {
+        row[k] = matrix.gather[k] < 0 ? 0 : spare[matrix.gather[k]];
+      }
+    } else {
+      std::fill_n(row, matrix.lead, 0);
+      widen(token.inputs, type, matrix.inputs, row + matrix.lead);
+      std::fill(row + matrix.lead + matrix.inputs, row + matrix.columns, 0);
+    }
+    pass.kernel.prepare(matrix, type, row, blocks, count * pass.kernel.block_bytes);
+    blocks += pass.kernel.block_bytes;
+  }
+}
+
+void fetch_groups(const Matrix& matrix, Float type, int64_t first_row, int rows) {
+  const int64_t first = first_row * matrix.groups(), count = rows * matrix.groups();
+  const char* ahead = matrix.scales + first * size_of(type);
+  fetch(ahead, ceil_div(count * size_of(type), kLine));
+  if (!matrix.zeros) return;
+  ahead = reinterpret_cast<const char*>(matrix.zeros) + first;
+  fetch(ahead, ceil_div(count, kLine));
+}
+
+// Fetches the next unit's weights at an even pace, so that memory and arithmetic overlap.
+void run_unit(const Pass& pass, int64_t unit, Float type, const char* scratch) {
+  const Matrix& matrix = pass.matrix;
+  const int rows = pass.kernel.rows;
+  const int64_t row = (unit - pass.first_unit) * rows, unit_bytes = rows * matrix.row_bytes(type);
+  const EvenSplit tiles = pass.tiles();
+  const bool has_next = row + rows < matrix.rows;
+  const char* const next = matrix.words + (row + rows) * matrix.row_bytes(type);
+  const int64_t pace = ceil_div(unit_bytes, kLine * matrix.blocks() * tiles.parts);
+  if (has_next && matrix.scales) fetch_groups(matrix, type, row + rows, rows);
+  alignas(kLine) float totals[kMostTokens * kMostRows];
+  for (int64_t tile = 0; tile < tiles.parts; ++tile) {
+    const int64_t first = tiles.first(tile), fetched = tile * pace * kLine * matrix.blocks();
+    const int count = tiles.size(tile), lines = has_next && fetched < unit_bytes ? pace : 0;
+    const char* blocks = scratch + pass.blocks_at + first * pass.token_bytes();
+    pass.kernel.multiply({matrix, type, row, blocks, count, next + fetched, lines, totals});
+    for (int t = 0; t < count; ++t) {
+      char* outputs = pass.tokens[first + t].outputs + (matrix.first_output + row) * size_of(type);
+      narrow(totals + t * rows, type, std::min<int64_t>(rows, matrix.rows - row), outputs);
+    }
+  }
+}
+
+struct alignas(kLine) Line {
+  char bytes[kLine];
+};
+
+struct alignas(kLine) Cursor {
+  std::atomic<int64_t> taken{0};
+};
+
+}  // namespace
+
+void multiply(const Path& path, Float type, std::span<const Product> products, int threads) {
+  const Plan plan(path, products);
+  if (!plan.units) return;
+  const auto memory = std::make_unique_for_overwrite<Line[]>(plan.scratch_bytes / kLine);
+  char* const scratch = reinterpret_cast<char*>(memory.get());
+  std::vector<std::pair<const Pass*, int64_t>> tiles;
+  for (const Pass& pass : plan.passes) {
+    for (int64_t tile = 0; pass.prepares && tile < pass.tiles().parts; ++tile) {
+      tiles.emplace_back(&pass, tile);
+    }
+  }
+  const auto rows = std::make_unique_for_overwrite<float[]>(2 * plan.widest * threads);
+  const EvenSplit shares{plan.units, threads};
+  std::vector<Cursor> cursors(threads);
+  std::atomic<int64_t> next_tile = 0, tiles_done = 0;
+
+#pragma omp parallel num_threads(threads)
+  {
+    const int thread = omp_get_thread_num();
+    float* const row = rows.get() + 2 * plan.widest * thread;
+    for (int64_t at; (at = next_tile++) < std::ssize(tiles); ++tiles_done) {
+      prepare_tile(*tiles[at].first, tiles[at].second, type, scratch, row, row + plan.widest);
+    }
+    // Not a barrier: a thread that has lost its core to another process holds no one up.
+    while (tiles_done < std::ssize(tiles)) _mm_pause();
+    // Its own share first, in order, and then whatever the others have left.
+    for (int turn = 0; turn < threads; ++turn) {
+      const int share = (thread + turn) % threads;
+      for (int64_t taken; (taken = cursors[share].taken++) < shares.size(share);) {
+        const int64_t unit = shares.first(share) + taken;
+        run_unit(plan.pass_of(unit), unit, type, scratch);
+      }
+    }
+  }
+}
+
+}  // namespace anycard

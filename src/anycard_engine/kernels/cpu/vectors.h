@@ -1,0 +1,87 @@
+// The two vector widths under one set of names.
+// Each path compiles its own copy, so nothing here may have external linkage.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstring>
+
+#include "kernel.h"
+
+#define UNROLLED _Pragma("GCC unroll 16")
+#define INLINE static inline __attribute__((always_inline))
+
+namespace anycard {
+namespace {
+
+struct Bits256 {
+  static constexpr int kLanes = 8;
+  using Ints = int32_t __attribute__((vector_size(32)));
+  using Words = uint32_t __attribute__((vector_size(32)));
+  using Floats = __m256;
+
+  INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+  INLINE Floats all(float value) { return _mm256_set1_ps(value); }
+  INLINE Ints bytes(const uint8_t* at) { return Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(at))); }
+  INLINE Ints pairs_dot(Ints a, Ints b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+  INLINE Floats floats(const char* at, Float type) {
+    if (type == Float::float32) return _mm256_loadu_ps(reinterpret_cast<const float*>(at));
+    const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(at));
+    if (type == Float::float16) return _mm256_cvtph_ps(halves);
+    return Floats(Words(_mm256_cvtepu16_epi32(halves)) << 16);
+  }
+  INLINE float sum(Floats all) {
+    __m128 part = _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
+    part += _mm_movehl_ps(part, part);
+    return part[0] + part[1];
+  }
+};
+
+#ifdef __AVX512F__
+struct Bits512 {
+  static constexpr int kLanes = 16;
+  using Ints = int32_t __attribute__((vector_size(64)));
+  using Words = uint32_t __attribute__((vector_size(64)));
+  using Floats = __m512;
+
+  INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+  INLINE Floats all(float value) { return _mm512_set1_ps(value); }
+  INLINE Ints bytes(const uint8_t* at) {
+    return Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at))));
+  }
+  INLINE Ints pairs_dot(Ints a, Ints b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+  INLINE Floats floats(const char* at, Float type) {
+    if (type == Float::float32) return _mm512_loadu_ps(at);
+    const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(at));
+    if (type == Float::float16) return _mm512_cvtph_ps(halves);
+    return Floats(Words(_mm512_cvtepu16_epi32(halves)) << 16);
+  }
+  INLINE float sum(Floats all) { return _mm512_reduce_add_ps(all); }
+};
+#endif
+
+template <class T>
+INLINE T load(const void* at) {
+  T value;
+  std::memcpy(&value, at, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* at, T value) {
+  std::memcpy(at, &value, sizeof value);
+}
+
+// Rounds to nearest even, in the low half of each word.
+INLINE Bits256::Words to_bfloat16(__m256 values) {
+  const auto bits = Bits256::Words(values);
+  return values == values ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Bits256::Words{} + 0x7fc0;
+}
+
+// Into the second-level cache: the first has too few buffers to keep memory busy.
+INLINE void fetch(const char*& ahead, int lines) {
+  for (int line = 0; line < lines; ++line, ahead += kLine) _mm_prefetch(ahead, _MM_HINT_T1);
+}
+
+}  // namespace
+}  // namespace anycard

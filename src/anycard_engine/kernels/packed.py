@@ -1,0 +1,130 @@
+"""Our CPU kernels, whose C++ is in `cpu/`: the layout that they read, and how to call them."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from anycard.errors import AnycardError
+
+PANEL = 16
+BLOCK = 32
+PATH_VARIABLE = "ANYCARD_CPU_PATH"
+
+
+@cache
+def library() -> str:
+    """Loads it once, and returns its file."""
+    found = find_spec("anycard_cpu")
+    if not (found and found.origin):
+        raise AnycardError("our CPU kernels are not built", "Start the engine with `anycard vllm`.")
+    torch.ops.load_library(found.origin)  # type: ignore[no-untyped-call]
+    torch.library.register_fake(
+        "anycard_cpu::linear", lambda x, _table, outputs, _path: x.new_empty(*x.shape[:-1], outputs)
+    )
+    return found.origin
+
+
+def paths() -> list[str]:
+    """The instruction sets that this CPU runs, fastest first."""
+    library()
+    return list(torch.ops.anycard_cpu.paths())
+
+
+def chosen_path() -> str:
+    usable = paths()
+    wanted = os.environ.get(PATH_VARIABLE, "").strip().lower().replace("_", "-") or usable[0]
+    if wanted not in usable:
+        raise AnycardError(
+            f"this CPU has no path called '{wanted}'",
+            f"Unset {PATH_VARIABLE}, or set it to {' or '.join(usable)}.",
+        )
+    return wanted
+
+
+def in_panels(by_row: Tensor) -> Tensor:
+    """Words, scales or zero points, with each 16 rows interleaved."""
+    return by_row.view(len(by_row) // PANEL, PANEL, -1).transpose(1, 2).contiguous()
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Quantized tensors are in panels, and padded to whole blocks of both rows and columns."""
+
+    words: Tensor  # At 16 bits, the weights themselves, in rows.
+    scales: Tensor | None
+    zeros: Tensor | None
+    gather: Tensor | None  # The input that each column reads; -1 for padding.
+    bits: int
+    group: int
+    rows: int
+    inputs: int
+    lead: int = 0
+
+    @classmethod
+    def plain(cls, weight: Tensor) -> "Matrix | None":
+        """None if the kernel cannot read `weight` where it lies."""
+        rows, columns = weight.shape
+        if columns % BLOCK or not weight.is_contiguous():
+            return None
+        return cls(weight, None, None, None, 16, columns, rows, columns)
+
+    def fields(self, first_output: int) -> list[int]:
+        """As `Matrix` in cpu/kernel.h."""
+        tensors = self.words, self.scales, self.zeros, self.gather
+        columns = self.words.shape[1] * (1 if self.bits == 16 else 32 // self.bits)
+        return [
+            *(0 if tensor is None else tensor.data_ptr() for tensor in tensors),
+            *(self.bits, self.group, self.rows, columns, self.lead, self.inputs, first_output),
+        ]
+
+
+class _Table:
+    """Addresses and sizes in one tensor, so that a call costs the same for any number of them."""
+
+    def __init__(self, layers: Sequence[Sequence[Matrix]], path: str | None) -> None:
+        self._owners = layers  # These keep the addresses valid.
+        self._path = path or chosen_path()
+        self._outputs = sum(matrix.rows for matrix in layers[0])
+        first = layers[0][0]
+        self._dtype = (first.words if first.scales is None else first.scales).dtype
+        fields = [
+            [matrix.fields(sum(m.rows for m in layer[:at])) for at, matrix in enumerate(layer)]
+            for layer in layers
+        ]
+        self._table = torch.tensor(fields, device="cpu")
+        library()
+
+    def _checked(self, x: Tensor) -> Tensor:
+        if x.dtype != self._dtype:
+            raise TypeError(f"the layer takes {self._dtype}, not {x.dtype}")
+        return x
+
+
+class Linear(_Table):
+    """Matrices on one input, with their outputs side by side."""
+
+    def __init__(self, matrices: Sequence[Matrix], path: str | None = None) -> None:
+        super().__init__([matrices], path)
+        self._op = torch.ops.anycard_cpu.linear.default
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out: Tensor = self._op(self._checked(x), self._table, self._outputs, self._path)
+        return out
+
+
+class Experts(_Table):
+    """For each expert, its matrices on one input."""
+
+    def __init__(self, experts: Sequence[Sequence[Matrix]], path: str | None = None) -> None:
+        super().__init__(experts, path)
+        self._op = torch.ops.anycard_cpu.experts.default
+
+    def __call__(self, x: Tensor, ids: Tensor) -> Tensor:
+        """A row for each id; zeros where it is -1. `x` has a row for each token or for each id."""
+        out: Tensor = self._op(self._checked(x), ids, self._table, self._outputs, self._path)
+        return out
