@@ -18,6 +18,7 @@ from anycard.errors import AnycardError, suggest
 from anycard.launch import signals
 from anycard.process import say
 from comparison import checkpoints, results, rounds
+from comparison.disturbance import Watch
 from comparison.llama import Llama
 from comparison.measures import DECODE, MEASURES, Contender
 from comparison.served import Recipe, Served
@@ -88,16 +89,16 @@ def _compare(args: argparse.Namespace) -> dict[str, Any]:
         llama.start()
         contenders.append(llama)
     rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    bandwidths = []
+    bandwidths, watch = [], Watch()
     with ExitStack() as running:
         for server in servers:
             say(f"starting {server.name}")
             contenders.append(running.enter_context(server))
         for number in range(args.rounds):
-            bandwidths.append(_bandwidth())
-            for (name, measured), rate in rounds.play(contenders, number).items():
+            bandwidths.append(watch.undisturbed(_bandwidth))
+            for (name, measured), rate in rounds.play(contenders, number, watch).items():
                 rates[name][measured].append(rate)
-        return results.build(args.shape, contenders, rates, bandwidths)
+        return results.build(args.shape, contenders, rates, bandwidths, watch.disturbed_runs)
 
 
 def _bandwidth() -> float:

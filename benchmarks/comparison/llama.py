@@ -11,6 +11,7 @@ from anycard.build import cache, environments, pins
 from anycard.errors import AnycardError
 from anycard.process import say
 from comparison import checkpoints, llama_build
+from comparison.disturbance import Watch
 from comparison.measures import BATCH, DECODE, MEASURES, PREFILL, Measure
 
 Settings = dict[str, str]
@@ -62,16 +63,20 @@ class Llama:
         self._peak_bytes = 0
 
     def tune(self, measure: Measure, again: bool = False) -> None:
+        watch = Watch()
+
         def trial(settings: Settings) -> float:
             if settings["flash-attn"] == "off" and settings["cache-type"] != "f16":
                 return 0  # llama.cpp quantizes its cache only under flash attention.
-            rate = self._rate(measure, settings)
+            rate = watch.undisturbed(lambda: self._rate(measure, settings))
             say(f"llama.cpp {measure.name}: {rate:.1f} with {_words(settings)}")
             return rate
 
         def search(staging: Path) -> None:
             say(f"finding llama.cpp's best settings for {measure.name}; this happens once")
             (staging / "best.json").write_text(json.dumps(fastest(CHOICES[measure], trial)))
+            if watch.disturbed_runs:
+                say("that search was disturbed. Repeat it on a quiet machine, with --retune.")
 
         inputs = self._build.name, self._model.parent.name, self._cores, measure, CHOICES[measure]
         place = cache.entry("llama-cpp-settings", *inputs)

@@ -27,7 +27,11 @@ def cores() -> list[int]:
 
 
 def build(
-    shape: str, contenders: Sequence[Contender], rates: Rates, bandwidths: Sequence[float]
+    shape: str,
+    contenders: Sequence[Contender],
+    rates: Rates,
+    bandwidths: Sequence[float],
+    disturbed_runs: int,
 ) -> dict[str, Any]:
     name = re.search(r"model name\s*: (.*)", machine.read(Path("/proc/cpuinfo")))
     bandwidth = _spread(bandwidths)
@@ -41,6 +45,7 @@ def build(
             "memory_bytes": machine.memory_bytes(Path("/")),
             "bandwidth_gb_per_s": bandwidth,
         },
+        "disturbed_runs": disturbed_runs,
         "measures": list(map(asdict, MEASURES)),
         "contenders": {c.name: _entry(c, rates[c.name], bandwidth["median"]) for c in contenders},
         "targets": [judge(t, rates) for t in TARGETS if {t.ours, t.theirs} <= rates.keys()],
@@ -104,6 +109,8 @@ def summary(report: Mapping[str, Any]) -> str:
         for key, value in entry["settings"].items()
         if value
     ]
+    if report["disturbed_runs"]:
+        notes.append(f"Other programs disturbed {report['disturbed_runs']} of the runs.")
     if len({entry["threads"] for entry in contenders.values()}) > 1:
         notes.append("The thread counts differ. To even them, set VLLM_CPU_NUM_OF_RESERVED_CPU=0.")
     return "\n\n".join([*parts, "\n".join(notes)]).rstrip()

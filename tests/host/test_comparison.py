@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from anycard.errors import AnycardError
-from comparison import llama, results, rounds
+from comparison import disturbance, llama, results, rounds
 from comparison.measures import DECODE, MEASURES
 from comparison.served import Recipe, Served
 from support import hollow, models
@@ -99,8 +99,17 @@ def contender(name, measures=MEASURES, threads=2):
 
 def test_rounds_interleave_and_alternate():
     contenders = [contender("a"), contender("b", (DECODE,)), contender("c")]
-    turns = ["".join(name for name, _ in rounds.play(contenders, number)) for number in (0, 1)]
+    watch = disturbance.Watch()
+    turns = ["".join(name for name, _ in rounds.play(contenders, n, watch)) for n in (0, 1)]
     assert turns == ["abcacac", "cbacaca"]
+
+
+@pytest.mark.parametrize(("taken", "rate", "kept"), [([1e6, 0], 1, 0), ([1e6] * 3, 3, 1)])
+def test_a_disturbed_run_is_repeated_and_else_counted(monkeypatch, taken, rate, kept):
+    readings = (seconds for during in taken for seconds in (0, during))
+    monkeypatch.setattr(disturbance, "_others_seconds", readings.__next__)
+    watch = disturbance.Watch()
+    assert (watch.undisturbed(iter([2, 1, 3]).__next__), watch.disturbed_runs) == (rate, kept)
 
 
 def test_ratios_are_taken_within_rounds_and_held_to_their_targets():
@@ -109,7 +118,7 @@ def test_ratios_are_taken_within_rounds_and_held_to_their_targets():
         "anycard": {"decode": [11, 36, 30], "prefill": [140] * 3, "decode-16": [120] * 3},
     }
     contenders = [contender("llama.cpp"), contender("anycard", threads=1)]
-    report = results.build("1b", contenders, rates, [40, 50, 20])
+    report = results.build("1b", contenders, rates, [40, 50, 20], disturbed_runs=0)
     judged = [(target["ratio"]["median"], target["met"]) for target in report["targets"]]
     assert judged == [(1.1, True), (1.4, False), (1.5, True)]
     assert report["contenders"]["anycard"]["bandwidth_share"] == pytest.approx(30 * 0.5 / 40)
