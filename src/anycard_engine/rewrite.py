@@ -63,8 +63,13 @@ def _lower(source: Source, gemm: Gemm, rows: Tensor, device: torch.device) -> Bu
     start, stop = gemm.shard.start, gemm.shard.stop
     if gemm.bits == 16:
         return Buffers(source.plain(rows, start, stop), None, None)
-    codes, scales, zeros = source.read(rows, start, stop, device)
     group = source.stored.group
+    keeps_codes = (gemm.bits, gemm.columns) == (source.stored.bits, gemm.shard.columns)
+    words = source.words(rows, start, stop) if keeps_codes else None
+    if words is None:
+        codes, scales, zeros = source.read(rows, start, stop, device)
+    else:
+        scales, zeros = source.groups(rows, start, stop, device)
     if zeros is None:
         zeros = torch.full_like(scales, 1 << (source.stored.bits - 1), dtype=torch.int32)
 
@@ -73,6 +78,9 @@ def _lower(source: Source, gemm: Gemm, rows: Tensor, device: torch.device) -> Bu
 
     columns = torch.arange(gemm.width, device="cpu") + start - gemm.lead
     of_column, of_group = source_group(columns), source_group(columns[:: gemm.group])
+    if keeps_codes:
+        words = pack(codes, gemm.bits) if words is None else words
+        return Buffers(words, scales.index_select(1, of_group), zeros.index_select(1, of_group))
     # As distances from the zero point, codes can be padded with 0 and given any width.
     real = slice(gemm.lead, gemm.lead + stop - start)
     steps = pad(

@@ -135,11 +135,32 @@ class Source:
             words = tensors["qweight"][start:stop] if by_column is None else by_column
             codes = unpack(words, stored.bits, self._awq_positions(rows)).T.to(device)
         else:
-            words = tensors["qweight"].T if stored.packing == "gptq" else tensors["weight_packed"]
-            codes = unpack(_select(words, 0, rows).to(device), stored.bits, columns)
+            codes = unpack(_select(self._words_by_row, 0, rows).to(device), stored.bits, columns)
+        return codes, *self.groups(rows, start, stop, device)
+
+    def groups(
+        self, rows: Tensor, start: int, stop: int, device: torch.device
+    ) -> tuple[Tensor, Tensor | None]:
+        """The scales and zero points that `read` gives."""
+        group, tensors = self.stored.group, self.tensors
+        groups = slice(start // group, ceil_div(stop, group))
         scales = tensors["scales"].T if "scales" in tensors else tensors["weight_scale"]
         zeros = None if self.zeros is None else _select(self.zeros[:, groups], 0, rows).to(device)
-        return codes, _select(scales[:, groups], 0, rows).to(device), zeros
+        return _select(scales[:, groups], 0, rows).to(device), zeros
+
+    def words(self, rows: Tensor, start: int, stop: int) -> Tensor | None:
+        """The codes that `read` gives, still packed; None unless the checkpoint has them so."""
+        stored = self.stored
+        (first, lead), (last, tail) = (divmod(at * stored.bits, 32) for at in (start, stop))
+        if stored.packing in ("awq", "sym_int4") or stored.act_order or lead or tail:
+            return None
+        _ = self.order  # It refuses a g_idx that the config denies.
+        return _select(self._words_by_row[:, first:last], 0, rows)
+
+    @property
+    def _words_by_row(self) -> Tensor:
+        is_gptq = self.stored.packing == "gptq"
+        return self.tensors["qweight"].T if is_gptq else self.tensors["weight_packed"]
 
 
 def _select(tensor: Tensor, axis: int, index: Tensor) -> Tensor:
