@@ -104,7 +104,10 @@ def _compare(args: argparse.Namespace) -> dict[str, Any]:
 def _bandwidth() -> float:
     """In another process: a child's peak memory starts at its parent's, which must stay small."""
     with ProcessPoolExecutor(1) as pool:
-        return pool.submit(bandwidth.read_gb_per_s).result()
+        try:
+            return pool.submit(bandwidth.read_gb_per_s).result()
+        except AnycardError as error:
+            raise AnycardError(error.cause, "Run fewer contenders, with --only.") from None
 
 
 def _server(name: str, args: argparse.Namespace, logs: Path) -> Served:

@@ -68,7 +68,7 @@ class Llama:
         def trial(settings: Settings) -> float:
             if settings["flash-attn"] == "off" and settings["cache-type"] != "f16":
                 return 0  # llama.cpp quantizes its cache only under flash attention.
-            rate = watch.undisturbed(lambda: self._rate(measure, settings))
+            rate = watch.undisturbed(lambda: self._rate(measure, settings, brief=True))
             say(f"llama.cpp {measure.name}: {rate:.1f} with {_words(settings)}")
             return rate
 
@@ -101,14 +101,17 @@ class Llama:
         chosen = {measure.name: _words(settings) for measure, settings in self._chosen.items()}
         return {"llama-cpp-python": pins.load().llama_cpp_version, **chosen}
 
-    def _rate(self, measure: Measure, settings: Settings) -> float:
-        prompt, steps, streams = measure.prompt_tokens, measure.steps, measure.streams
+    def _rate(self, measure: Measure, settings: Settings, brief: bool = False) -> float:
+        """A brief run, for the search, does half the steps, or skips the warm-up of the prompt."""
+        prompt, streams = measure.prompt_tokens, measure.streams
+        steps = measure.steps // 2 if brief else measure.steps
         if streams == 1:
             work = f"-p 0 -d {prompt} -n {steps}" if steps else f"-p {prompt} -n 0"
-            options = f"{work} -r 1 -o jsonl"
+            options = f"{work} -r 1 -o jsonl" + " --no-warmup" * (brief and not steps)
             return self._run("llama-bench", settings, options)["avg_ts"]
         context = streams * max(SHORTEST_CONTEXT, prompt + steps)
-        options = f"-npp {prompt} -ntg {steps} -npl {streams} -c {context} --output-format jsonl"
+        # It can exit before its logger has printed the last result, so a small case follows ours.
+        options = f"-npp {prompt} -ntg {steps} -npl {streams},1 -c {context} --output-format jsonl"
         options += " --kv-unified" if settings["kv-unified"] == "on" else " --no-kv-unified"
         return self._run("llama-batched-bench", settings, options)["speed_tg"]
 
@@ -137,7 +140,7 @@ class Llama:
         if child.returncode or not results:
             raise AnycardError(f"{program} failed with {_words(settings)}", f"See {self._log}.")
         self._peak_bytes = max(self._peak_bytes, usage.ru_maxrss << 10)
-        return dict(json.loads(results[-1]))
+        return dict(json.loads(results[0]))
 
 
 def _words(settings: Settings) -> str:
