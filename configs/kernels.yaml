@@ -1,5 +1,6 @@
 # The limits of the kernels that the planner aims at.
 # tests/formats/test_rehearsal.py holds these limits against the pinned vLLM's own checks.
+# docs/lowering.md says why a layout that misses a card's first kernel does so.
 
 # Kernels in order of preference. The last of each list is ours, and takes any layout.
 families:
@@ -73,12 +74,12 @@ experts:
     tiles: [[64, 128]]
   RDNA3Experts:
     symmetric_bits: [4]
-    asymmetric_bits: []
+    asymmetric_bits: [4]  # We hand it the zero points ourselves.
     groups: [32, 64, 128]
     tiles: [[32, 32]]
   XPUExperts:
     symmetric_bits: [4]
-    asymmetric_bits: []  # vLLM drops the zero points on the way to this kernel.
+    asymmetric_bits: []  # The kernel has no argument for zero points.
     groups: [32, 64, 128]
     tiles: [[32, 32]]
   TritonExperts:

@@ -14,12 +14,13 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from anycard.errors import AnycardError
-from anycard.plan import table
+from anycard.plan import fallbacks, table
 from anycard.plan.checkpoint import DAMAGED
 from anycard.plan.gemm import PACKED_KERNEL
-from anycard_engine import head, refusal
+from anycard_engine import head, host_card, refusal
 from anycard_engine.inlets import Lowered, refuse_missing
 from anycard_engine.kernels import packed
+from anycard_engine.proof import ledger
 
 logger = init_logger("vllm.anycard")
 # How models' own loaders fail on a tensor that they do not know, or one of the wrong shape.
@@ -65,8 +66,8 @@ class AuditedLoader(DefaultModelLoader):  # type: ignore[misc]
             for row in layer.quant_method.table_rows(name.removesuffix(".routed_experts"))
         ]
         logger.info_once("Quantized layers on this rank:\n%s", table.render(rows))
-        for warning in table.slow_fallbacks(rows):
-            logger.warning_once(warning)
+        for warning in fallbacks.warnings(rows, host_card.card(), ledger.distrusted):
+            logger.warning_once(warning, scope="process")  # Ranks may hold different layers.
         for found, modules in (
             self._catalog.checkpoint.disagreements.items() if self._catalog else ()
         ):

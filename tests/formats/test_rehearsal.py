@@ -61,6 +61,7 @@ def test_case(card, case, tmp_path):
     # `check`, with no engine, foresees what vLLM's own checks then allow.
     checkpoints.save_hollow(tmp_path, case, models.CONFIGS[case.model])
     verdict = check_foresight(tmp_path, case, card, result)
+    assert foresight.slow_kernels(verdict) == rehearse.slow_kernels(result)
     first_ranks = Counter()
     for rank in result["ranks"][:: case.tp]:
         first_ranks.update(rank["plans"])

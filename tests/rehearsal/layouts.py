@@ -81,7 +81,10 @@ def exllama_shuffle(words, bits):
 
 
 def rdna3(words, scales, zeros):
+    """Linear and experts alike add one to each stored zero point, and 15 does not wrap to 0."""
     assert words.shape[0] * 8 % (len(scales) * 32) == 0 and words.shape[1] % 8 == 0
+    assert zeros.shape == (len(scales), words.shape[1] // 8)
+    assert all(part.is_contiguous() for part in (words, scales, zeros)), "it takes no strides"
     return dense(restored(fields(words.T, 4), INTERLEAVE[4]), scales.T, fields(zeros, 4).T + 1)
 
 

@@ -1,6 +1,7 @@
 """Builds and loads a checkpoint on each rank, then runs every quantized layer against plain weights."""
 
 import contextlib
+import logging
 import zlib
 from collections import Counter, defaultdict
 from unittest import mock
@@ -169,17 +170,20 @@ def _experts(name, layer, dense):
     return got.float(), right, True
 
 
-def rehearse(folder, case):
-    """What happened, as plain data: the kernels, the worst layer's error, and the bytes."""
+def rehearse(folder, case, **options):
+    """What happened, as plain data: the kernels, the worst layer's error, the bytes and the log."""
     from vllm.config import set_current_vllm_config
 
     config, stored, dense = checkpoints.generate(case)
     checkpoints.save(folder, config, stored)
     outputs, sums, kernels, size = {}, defaultdict(int), defaultdict(set), Counter()
-    ranks = []
+    ranks, warnings = [], []
     for stage, rank in ((s, r) for s in range(case.pp) for r in range(case.tp)):
-        with counted_writes(size):
-            model, engine_config = load(folder, case, rank, stage)
+        # Each load configures logging afresh, which would drop a handler of ours.
+        logged = mock.patch.object(logging.getLogger("vllm.anycard"), "warning")
+        with counted_writes(size), logged as warn:
+            model, engine_config = load(folder, case, rank, stage, **options)
+        warnings += [call.args[0] for call in warn.call_args_list]
         ranks.append(held_by(model))
         for name, layer in quantized_layers(model).items():
             is_experts = name.endswith("experts")
@@ -200,7 +204,14 @@ def rehearse(folder, case):
     }
     worst = max(errors, key=errors.get)
     kernels = {kind: sorted(names) for kind, names in kernels.items()}
-    return {"kernels": kernels, "error": errors[worst], "worst": worst, "ranks": ranks, **size}
+    found = {"kernels": kernels, "error": errors[worst], "worst": worst, "ranks": ranks, **size}
+    return found | {"warnings": warnings}
+
+
+def slow_kernels(result):
+    """Those that a rehearsal's log calls slow fallbacks."""
+    parts = (warning.partition(" is a slow fallback: ") for warning in result["warnings"])
+    return {kernel for kernel, found, _ in parts if found}
 
 
 def rehearse_hollow(folder, case, config):

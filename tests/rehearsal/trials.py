@@ -4,7 +4,7 @@ from unittest import mock
 
 import torch
 
-from rehearsal import reference_kernels, stand_in
+from rehearsal import reference_kernels, rehearse, stand_in
 from support.checkpoints import Case
 
 
@@ -39,10 +39,13 @@ def attempts(_folder):
     return {kernel: (outcome.result, outcome.detail) for kernel, outcome in outcomes.items()}
 
 
+def with_options(folder, case, options):
+    return rehearse.rehearse(folder, case, **options)
+
+
 def with_faulty_kernels(folder, case, faulty):
     """A whole rehearsal, on a card where the kernels named have failed their trials."""
     from anycard_engine.proof import ledger
-    from rehearsal import rehearse
 
     ledger.distrusted.update(faulty)
     with mock.patch.object(ledger, "passes", lambda trial: trial.kernel not in faulty):

@@ -19,3 +19,9 @@ def judge(folder, case, card, **more):
             args[name.replace("_", "-")] = value if value is True else str(value)
     cards = [PRODUCTS[card]] * (case.tp * case.pp)
     return verdict.judge(subject.load(str(folder)), cards, args)
+
+
+def slow_kernels(verdict):
+    """Those that `check` notes as slow fallbacks."""
+    notes = (finding.message for finding in verdict.findings if finding.code == "slow-kernel")
+    return {note.rpartition("(")[2].partition(")")[0] for note in notes}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from anycard import hardware
-from anycard.check import cache, floats, memory, rules, weights
+from anycard.check import cache, floats, footprint, memory, rules, weights
 from anycard.check.cache import Cache
 from anycard.check.faults import doubt
 from anycard.check.memory import GIB, Memory
@@ -13,7 +13,7 @@ from anycard.check.settings import Settings
 from anycard.check.study import Study
 from anycard.check.weights import Load
 from anycard.findings import Finding
-from anycard.plan import table
+from anycard.plan import fallbacks
 
 SHORTEST_USEFUL = 2048
 FORMAT_NAMES = {"fp8-block": "block FP8", "mxfp4-stacked": "MXFP4", "int8": "W8A8 INT8"}
@@ -86,12 +86,12 @@ def _seats(study: Study, cards: Sequence[hardware.Product], settings: Settings) 
 
 def _kernels(seats: Sequence[Seat]) -> Iterator[Finding]:
     used = {
-        (seat.memory.card.name, row.layout, row.kernel): None
+        (seat.memory.card.name, row.layout, row.kernel): seat.memory.card.arch
         for seat in seats
         for _, rows in seat.load.groups
         for row in rows
     }
-    for card, layout, kernel in used:
+    for (card, layout, kernel), arch in used.items():
         name = FORMAT_NAMES.get(layout, layout.upper())
         if layout == floats.UNKNOWN:
             yield doubt("some layers are in a format that we do not know")
@@ -102,8 +102,10 @@ def _kernels(seats: Sequence[Seat]) -> Iterator[Finding]:
             yield doubt(what, USE_ANOTHER, "wrong-kernel-for-card")
         elif kernel == floats.NOT_CHECKED:
             yield doubt(f"whether {card} has a kernel for {name}", USE_ANOTHER)
-        elif how := table.how_slow(kernel):
-            yield Finding("slow-kernel", f"on {card}, some layers {how}", table.FASTER, "note")
+        # Only for layers that we lower: on FP8, TritonExperts is the card's best.
+        elif "-bit" in layout and (slow := fallbacks.of(kernel, footprint.kernels_of(arch))):
+            message = f"on {card}, some layers {slow.how} ({kernel}), a slow fallback"
+            yield Finding("slow-kernel", message, slow.advice, "note")
 
 
 def _fit(

@@ -11,11 +11,6 @@ from anycard.plan.linear import LinearPlan
 
 MIB = 1 << 20
 OUR_KERNELS = (gemm.PACKED_KERNEL, "PortableTriton", "TileDequant")
-SLOW_KERNELS = {
-    "TileDequant": "dequantize a tile at a time, which is exact and slow",
-    "PortableTriton": "run on our portable Triton kernel, as the card's own takes no such layout",
-}
-FASTER = "Symmetric 4-bit weights in groups of 128 reach a tuned kernel where there is one."
 
 
 @dataclass(frozen=True)
@@ -70,18 +65,6 @@ def _beside(found: gemm.Gemm, gathers: bool) -> int:
     return 4 * found.columns * gathers + found.rows * found.groups // 2 * (
         makes_zeros or widens_zeros
     )
-
-
-def how_slow(kernel: str) -> str | None:
-    """What the layers on a fallback do; None for the card's own kernels."""
-    return SLOW_KERNELS.get(kernel.rpartition("/")[2].removesuffix("Experts"))
-
-
-def slow_fallbacks(rows: Iterable[Row]) -> Iterator[str]:
-    for kind in kinds(rows):
-        if how := how_slow(kind.kernel):
-            layers = f"{kind.count} x {', '.join(kind.names)} ({kind.layout})"
-            yield f"{kind.kernel} is a slow fallback: {layers} {how}. {FASTER}"
 
 
 def kinds(rows: Iterable[Row]) -> list[Kind]:

@@ -1,5 +1,6 @@
 """Chooses how a layer of experts runs."""
 
+import copy
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,7 +13,7 @@ from anycard.errors import AnycardError
 from anycard.plan import cards, experts
 from anycard.plan.experts import ExpertsPlan
 from anycard_engine import host_card
-from anycard_engine.experts import fused, general
+from anycard_engine.experts import fused, general, rdna3
 from anycard_engine.experts.loading import Experts, count
 from anycard_engine.proof import ledger, trial
 
@@ -36,7 +37,7 @@ def method_for(
             moe.tp_rank,
             moe.tp_size,
             widen=os.environ.get("ANYCARD_WIDEN_EXPERTS") != "0",
-            accepts=lambda found: _proved(fused.as_vllm_runs(found, moe), layer.params_dtype),
+            accepts=lambda found: _proved(_as_vllm_runs(found, moe), layer.params_dtype),
             accepts_linear=lambda gemm: host_card.accepts(gemm, layer.params_dtype),
         )
 
@@ -46,7 +47,7 @@ def method_for(
         plan = plan_on(replace(card, experts=cards.card("cpu").experts))
     method: Any
     if not plan.kernel.ours:
-        method = fused.FusedExperts(plan, moe)
+        method = _fused(plan, moe)
         plan = method.plan
     elif plan.kernel.name == experts.LOOP_KERNEL:
         method = general.LoopedExperts(moe)
@@ -54,6 +55,22 @@ def method_for(
         method = general.PortableExperts(moe)
     method.prepare(plan, local, dtypes)
     return method
+
+
+def _fused(plan: ExpertsPlan, moe: Any) -> fused.FusedExperts:
+    if plan.kernel.name == rdna3.KERNEL and not plan.down.symmetric:
+        return rdna3.AsymmetricExperts(plan, moe)
+    return fused.FusedExperts(plan, moe)
+
+
+def _as_vllm_runs(plan: ExpertsPlan, moe: Any) -> ExpertsPlan | None:
+    """The plan under the name of the kernel that vLLM picks for it; None if it has none."""
+    try:
+        method = _fused(plan, copy.copy(moe))
+    except (NotImplementedError, ValueError):
+        return None
+    emulated = method.wna16_backend.name == "EMULATION"  # It keeps the weights in 16 bits.
+    return None if emulated else method.plan
 
 
 def _proved(plan: ExpertsPlan | None, dtype: torch.dtype) -> bool:

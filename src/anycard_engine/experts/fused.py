@@ -1,6 +1,5 @@
 """Experts on one of vLLM's fused kernels, reached as a compressed-tensors layer would."""
 
-import copy
 from dataclasses import replace
 from typing import Any
 
@@ -21,16 +20,6 @@ from anycard_engine.source import Source
 BACKEND_NAMES = {"MARLIN": "Marlin", "TRITON": "Triton"}
 
 
-def as_vllm_runs(plan: ExpertsPlan, moe: Any) -> ExpertsPlan | None:
-    """The plan under the name of the kernel that vLLM picks for it; None if it has none."""
-    try:
-        method = FusedExperts(plan, copy.copy(moe))
-    except (NotImplementedError, ValueError):
-        return None
-    emulated = method.wna16_backend.name == "EMULATION"  # It keeps the weights in 16 bits.
-    return None if emulated else method.plan
-
-
 def insist_on(kernel: str, moe: Any) -> None:
     """Left alone, vLLM goes back to the kernel that it ranks higher."""
     if kernel == "TritonExperts":
@@ -38,15 +27,16 @@ def insist_on(kernel: str, moe: Any) -> None:
 
 
 class FusedExperts(ExpertLoader, stock.CompressedTensorsWNA16MoEMethod):  # type: ignore[misc]
-    def __init__(self, plan: ExpertsPlan, moe: Any) -> None:
+    def __init__(self, plan: ExpertsPlan, moe: Any, *, as_symmetric: bool = False) -> None:
         down = plan.down
         if "RDNA3Experts" in ledger.distrusted:
             insist_on(plan.kernel.name, moe)
         # To vLLM our padding is real: a shard's own channels may start after some of it.
         moe.intermediate_size_per_partition = down.width
         moe.intermediate_size_per_partition_unpadded = down.width
+        symmetric = down.symmetric or as_symmetric
         layout = QuantizationArgs(
-            num_bits=down.bits, symmetric=down.symmetric, strategy="group", group_size=down.group
+            num_bits=down.bits, symmetric=symmetric, strategy="group", group_size=down.group
         )
         stock.CompressedTensorsWNA16MoEMethod.__init__(self, layout, None, moe)
         backend = self.wna16_backend.name
@@ -65,15 +55,23 @@ class FusedExperts(ExpertLoader, stock.CompressedTensorsWNA16MoEMethod):  # type
         words = getattr(layer, f"{prefix}_weight_packed").data[place]
         scales = getattr(layer, f"{prefix}_weight_scale").data[place]
         zeros = None if gemm.symmetric else torch.empty_like(scales, dtype=torch.uint8)
-        rewrite.write(rewrite.Buffers(words, scales, zeros), source, gemm, rows)
+        matrix = rewrite.Buffers(words, scales, zeros)
+        rewrite.write(matrix, source, gemm, rows)
+        self.encode(matrix)
         if zeros is not None:
             packed = pack(zeros.T, gemm.bits).T
             target = getattr(layer, f"{prefix}_weight_zero_point").data[expert]
             target.narrow(0, first * gemm.bits // 32, len(packed)).copy_(packed)
 
+    def encode(self, matrix: rewrite.Buffers) -> None:
+        """For a kernel that does not read `scale * (code - zero)` as it stands."""
+
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.close_inlets(layer):
-            super().process_weights_after_loading(layer)
+            self.repack(layer)
+
+    def repack(self, layer: Any) -> None:
+        super().process_weights_after_loading(layer)
 
     @property
     def supports_eplb(self) -> bool:

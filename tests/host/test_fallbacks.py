@@ -1,0 +1,75 @@
+"""Slow fallbacks are named, and the advice that comes with them holds on each card."""
+
+import re
+from collections import Counter
+
+import pytest
+
+from anycard import hardware
+from anycard.check import subject, verdict
+from anycard.plan import cards, experts, fallbacks, linear
+from anycard.plan.stored import Stored
+from support import hollow, models
+
+FAMILIES = sorted({arch.kernels for arch in hardware.architectures().values()})
+ADVICE = re.compile(r"([\w ]+) takes (symmetric )?4-bit weights in groups of 128")
+
+
+def linear_kernel(card, stored):
+    return linear.plan([linear.Part("m", stored, stored.rows)], card).runs[0].gemm.kernel
+
+
+def experts_kernel(card, stored):
+    matrices = Counter((role, stored) for role in ("gate", "up", "down"))
+    return experts.plan(matrices, card).down.kernel
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("kernel_for", [linear_kernel, experts_kernel])
+def test_following_the_advice_leaves_the_fallback(family, kernel_for):
+    card = cards.card(family)
+
+    def fallback(group, symmetric):
+        kernel = kernel_for(card, Stored("gptq", 2048, 2048, 4, group, symmetric))
+        return kernel, fallbacks.of(kernel, card)
+
+    advice = fallback(16, symmetric=True)[1].advice
+    (kernel, if_symmetric), (_, if_not) = fallback(128, True), fallback(128, False)
+    if advised := ADVICE.match(advice):
+        assert kernel in advised[1].split(" or ")
+        assert if_symmetric is None
+        assert bool(if_not) == bool(advised[2]), "it asks for symmetry exactly where that matters"
+    else:
+        assert "no tuned kernel" in advice
+        assert if_symmetric and if_not
+
+
+@pytest.mark.parametrize(
+    ("family", "kernel", "how", "tuned"),
+    [
+        ("sm_120", "Exllama", "generic", "Marlin"),
+        ("sm_120", "Conch", "generic", "Marlin"),
+        ("gfx1201", "TritonW4A16", "generic", "RDNAHybridW4A16"),
+        ("bmg", "ExpertLoop/XPUwNa16", "one expert at a time", "XPUExperts"),
+        ("bmg", "PortableTritonExperts/matmul", "portable", "XPUExperts"),
+        ("cpu", "ExpertLoop/CPUWNA16", "generic", "CPUPacked"),
+        ("cpu", "ExpertLoop/TileDequant", "a tile at a time", "CPUPacked"),
+    ],
+)
+def test_fallbacks_that_only_the_engine_reaches(family, kernel, how, tuned):
+    found = fallbacks.of(kernel, cards.card(family))
+    assert how in found.how
+    assert found.advice.startswith(f"{tuned} takes")
+
+
+@pytest.mark.parametrize("kernel", ["ExpertLoop/CPUPacked", "Machete", "matmul"])
+def test_other_kernels_are_not_called_slow(kernel):
+    assert fallbacks.of(kernel, cards.card("cpu")) is None
+
+
+@pytest.mark.parametrize(("format_name", "notes"), [("gptq", 1), ("fp8", 0)])
+def test_check_notes_triton_experts_only_where_they_are_a_fallback(format_name, notes, tmp_path):
+    folder = hollow.write(tmp_path, models.FULL_SIZE["Qwen3-Coder-30B-A3B"], format_name)
+    found = verdict.judge(subject.load(str(folder)), [hardware.product("r9700")] * 2, {})
+    assert "TritonExperts" in {kind.kernel for kind in found.layers}
+    assert [f.severity for f in found.findings if f.code == "slow-kernel"] == ["note"] * notes
