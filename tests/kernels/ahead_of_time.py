@@ -1,56 +1,101 @@
-"""Compiles our kernel for a card that is absent, and prints what the compiler made of it."""
+"""Launches our kernels on a card that is absent, and prints what the compiler made of them.
 
+Only the driver is a stand-in, so the tiles and the JIT's specializations are those of a real run.
+"""
+
+import itertools
 import json
 import re
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from anycard_engine.kernels import portable
 
-# dtype, bits, group, block of tokens, zero points, experts, act-order
-VARIANTS = [
-    ("fp16", 4, 128, 16, False, False, False),
-    ("bf16", 8, 128, 64, True, False, False),
-    ("bf16", 4, 16, 16, True, False, False),
-    ("fp16", 4, 48, 64, True, True, False),
-    ("bf16", 4, 128, 64, True, True, True),
-    ("fp16", 8, 32, 16, False, True, False),
-    ("bf16", 16, 128, 16, False, True, False),
+FP16, BF16 = torch.float16, torch.bfloat16
+ROWS, EXPERTS, CHOICES = 4096, 8, 2
+# tokens, dtype, bits, group, zero points, columns, and "linear", "experts" or "act-order"
+SOME = [
+    (1, FP16, 4, 128, False, 4096, "linear"),
+    (16, BF16, 4, 128, True, 4096, "linear"),
+    (2048, FP16, 4, 32, True, 4096, "linear"),
+]
+MORE = [
+    (1, BF16, 8, 32, True, 768, "experts"),
+    (1, BF16, 4, 16, True, 2880, "act-order"),
+    (1, BF16, 16, 4096, False, 4096, "experts"),
+    (16, BF16, 8, 16, True, 4096, "linear"),
+    (16, FP16, 8, 128, False, 4096, "experts"),
+    (16, BF16, 4, 25, True, 1000, "linear"),
+    (32, FP16, 4, 128, False, 14336, "linear"),
+    (64, FP16, 4, 48, True, 2888, "linear"),
+    (2048, BF16, 4, 128, True, 4096, "act-order"),
+    (2048, BF16, 8, 128, True, 4096, "linear"),
+]
+ALL = [
+    (tokens, dtype, bits, group, zeros, columns, kind)
+    for tokens, dtype, bits, (group, columns, zeros), kind in itertools.product(
+        (1, 16, 32, 64, 2048),
+        (FP16, BF16),
+        (4, 8),
+        [
+            (128, 4096, False),
+            (128, 4096, True),
+            (32, 2880, True),
+            (16, 4096, True),
+            (48, 2888, True),
+            (25, 1000, True),
+        ],
+        ("linear", "experts"),
+    )
+    if kind == "linear" or tokens not in (32, 64)
 ]
 
 
-def compile_variant(card, dtype, bits, group, block, zeros, experts, ordered):
-    pointers = {
-        "x": f"*{dtype}",
-        "words": f"*{dtype}" if bits == 16 else "*i32",
-        "scales": bits < 16 and f"*{dtype}",
-        "zeros": zeros and "*u8",
-        "gather": ordered and "*i32",
-        "out": f"*{dtype}",
-        "pairs": experts and "*i64",
-        "block_slots": experts and "*i32",
-    }
-    constants = {name: None for name, kind in pointers.items() if not kind}
-    constants |= {"BITS": bits, "GROUP": group, "PAIRS_PER_INPUT": 8 if experts else 1}
-    constants |= {"DOT_IN_FLOAT32": False, "BLOCK_M": block}
-    constants |= {"BLOCK_N": portable.block_rows(group), "BLOCK_K": portable.BLOCK_K}
-    signature = {
-        name: "constexpr" if name in constants else pointers.get(name, "i32")
-        for name in portable.product_kernel.arg_names
-    }
+def stand_in_for(card):
+    """Returns the list to which each launch then adds its compiled kernel."""
     target = GPUTarget("hip", card, 32) if "gfx" in card else GPUTarget("cuda", int(card[3:]), 32)
-    source = ASTSource(portable.product_kernel, signature, constants)
-    return triton.compile(source, target, {"num_warps": portable.WARPS}).asm
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: target,
+        utils=SimpleNamespace(get_device_properties=lambda _: {"multiprocessor_count": 96}),
+    )
+    triton.runtime.driver.set_active(driver)
+    compiled, run = [], triton.JITFunction.run
+
+    def compile_only(kernel, *arguments, warmup, **options):
+        compiled.append(run(kernel, *arguments, warmup=True, **options))
+
+    triton.JITFunction.run = compile_only
+    return compiled
+
+
+def launch(tokens, dtype, bits, group, has_zeros, columns, kind):
+    stack = () if kind == "linear" else (EXPERTS,)
+    x = torch.empty(tokens, columns, dtype=dtype)
+    words, scales = torch.empty(*stack, ROWS, columns, dtype=dtype), None
+    if bits < 16:
+        words = torch.empty(*stack, ROWS, columns * bits // 32, dtype=torch.int32)
+        scales = torch.empty(*stack, ROWS, triton.cdiv(columns, group), dtype=dtype)
+    zeros = torch.empty_like(scales, dtype=torch.uint8) if has_zeros else None
+    if kind == "linear":
+        portable.linear(x, words, scales, zeros, bits, group)
+        return
+    gather = torch.empty(EXPERTS, columns, dtype=torch.int32) if kind == "act-order" else None
+    pairs, slots, block = portable.route(torch.zeros(tokens, CHOICES), EXPERTS)
+    out = x.new_empty(tokens * CHOICES, ROWS)
+    portable.experts(out, x, words, scales, zeros, gather, pairs, slots.int(), bits, group, block)
 
 
 def spills(assembly):
     if "amdgcn" in assembly:
-        return int(re.search(r"\.vgpr_spill_count:\s*(\d+)", assembly["amdgcn"])[1])
+        return sum(map(int, re.findall(r"\.[sv]gpr_spill_count:\s*(\d+)", assembly["amdgcn"])))
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(assembly["cubin"])
         cubin.flush()
@@ -58,13 +103,22 @@ def spills(assembly):
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
+def describe(kernel):
+    text = kernel.asm.get("amdgcn") or kernel.asm["ptx"]
+    found = re.search(r"v_wmma|wgmma|tcgen05\.mma|mma\.sync", text)
+    return {
+        "kernel": kernel.name,
+        "matrix_instruction": found and found[0],
+        "spills": spills(kernel.asm),
+        "shared_bytes": kernel.metadata.shared,
+    }
+
+
 if __name__ == "__main__":
-    report = []
-    for variant in VARIANTS:
-        assembly = compile_variant(sys.argv[1], *variant)
-        found = re.search(r"v_wmma|mma\.sync", assembly.get("amdgcn") or assembly["ptx"])
-        instruction = found[0] if found else ""
-        report.append(
-            {"variant": variant, "matrix_instruction": instruction, "spills": spills(assembly)}
-        )
-    print(json.dumps(report))
+    card, extent = sys.argv[1:]
+    compiled = stand_in_for(card)
+    for variant in {"some": SOME, "more": SOME + MORE, "all": ALL}[extent]:
+        compiled.clear()
+        launch(*variant)
+        for kernel in compiled:
+            print(json.dumps({"variant": str(variant), **describe(kernel)}), flush=True)

@@ -1,83 +1,160 @@
-"""Our Triton kernel. Needs only torch, triton and pytest: on a GPU if there is one, else interpreted."""
-
-import json
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
+"""Our Triton kernels against plain torch."""
 
 import pytest
 import torch
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-if DEVICE == "cpu":
-    os.environ["TRITON_INTERPRET"] = "1"
-sys.path += filter(None, [os.environ.get("ANYCARD_TRITON")])
+from anycard_engine.kernels import portable, tiles, triton_cards
+from anycard_engine.kernels.triton_cards import TILES
+from anycard_engine.packing import pack
 
-from anycard_engine.kernels import portable, tiles  # noqa: E402
-from anycard_engine.packing import pack  # noqa: E402
+# A few roundings of the type.
+TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 1e-2, torch.float32: 2e-3}
+HALVES = [torch.float16, torch.bfloat16]
+CARDS = sorted({repr(TILES[name]): name for name in TILES}.values())  # One of each that differs.
+
+
+@pytest.fixture(autouse=True)
+def on_the_device(device):
+    torch.manual_seed(0)
+    with torch.device(device):
+        yield
+
+
+@pytest.fixture
+def use_tiles(monkeypatch):
+    """On a card so wide that small matrices are split."""
+    own = triton_cards.card
+
+    def use(name):
+        changes = {"tiles": TILES[name], "units": 64}
+        monkeypatch.setattr(triton_cards, "card", lambda device: own(device)._replace(**changes))
+
+    return use
 
 
 def random_weights(shape, bits, group, symmetric, dtype):
     """(words, scales, zeros) and the plain weights, for a matrix or a stack of them."""
-    torch.manual_seed(0)
     if bits == 16:
-        plain = torch.randn(shape, device=DEVICE).to(dtype)
+        plain = torch.randn(shape).to(dtype)
         return (plain, None, None), plain.float()
-    groups = torch.arange(shape[-1], device=DEVICE) // group
+    groups = torch.arange(shape[-1]) // group
     per_group = (*shape[:-1], -(-shape[-1] // group))
-    codes = torch.randint(1 << bits, shape, device=DEVICE)
-    scales = (torch.randn(per_group, device=DEVICE) / (1 << bits)).to(dtype)
-    zeros = None if symmetric else torch.randint(1 << bits, per_group, device=DEVICE).byte()
+    codes = torch.randint(1 << bits, shape)
+    scales = (torch.randn(per_group) / (1 << bits)).to(dtype)
+    zeros = None if symmetric else torch.randint(1 << bits, per_group).byte()
     steps = codes - (1 << (bits - 1) if symmetric else zeros[..., groups])
     return (pack(codes, bits), scales, zeros), steps * scales[..., groups].float()
 
 
 def assert_close(got, right):
-    assert (got.float() - right).norm() <= 0.01 * right.norm()
+    assert (got.float() - right).norm() <= TOLERANCE[got.dtype] * right.norm()
 
 
-@pytest.mark.parametrize("kernel", [portable.linear, tiles.linear], ids=["triton", "tiles"])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize(("bits", "symmetric"), [(4, True), (4, False), (8, True), (8, False)])
-@pytest.mark.parametrize(
-    ("tokens", "rows", "columns", "group"),
-    [(1, 64, 256, 128), (70, 67, 200, 48), (5, 3, 8, 8), (17, 130, 136, 136), (0, 8, 64, 32)],
-)
-def test_linear(kernel, dtype, bits, symmetric, tokens, rows, columns, group):
+def check_linear(tokens, rows, columns, bits, group, symmetric, dtype, kernel=portable.linear):
     packed, plain = random_weights((rows, columns), bits, group, symmetric, dtype)
-    x = torch.randn(tokens, columns, device=DEVICE).to(dtype)
+    x = torch.randn(tokens, columns).to(dtype)
     assert_close(kernel(x, *packed, bits, group), x.float() @ plain.T)
 
 
-@pytest.mark.parametrize("bits", [4, 8, 16])
+@pytest.mark.parametrize("kernel", [portable.linear, tiles.linear], ids=["triton", "tiles"])
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(("bits", "symmetric"), [(4, True), (4, False), (8, True), (8, False)])
+@pytest.mark.parametrize(
+    ("tokens", "rows", "columns", "group"),
+    [
+        (0, 8, 64, 32),
+        (1, 64, 256, 128),
+        (1, 13, 200, 48),
+        (1, 9, 2096, 16),
+        (1, 5, 136, 136),
+        (1, 7, 104, 25),
+        (3, 20, 512, 16),
+        (5, 3, 8, 8),
+        (17, 130, 136, 136),
+        (70, 67, 200, 48),
+        (130, 9, 328, 100),
+    ],
+)
+def test_linear(kernel, dtype, bits, symmetric, tokens, rows, columns, group):
+    check_linear(tokens, rows, columns, bits, group, symmetric, dtype, kernel)
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_float32_activations(tokens):
+    check_linear(tokens, 10, 256, 4, 32, False, torch.float32)
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("tokens", [1, 16, 30, 64, 150])
+def test_each_cards_tiles(use_tiles, card, tokens):
+    """The columns do not divide among the splits, nor the rows among the tiles."""
+    use_tiles(card)
+    check_linear(tokens, 11, 1160, 4, 64, False, torch.float16)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("card", ["gfx1100", "sm_120"], ids=["lifted", "subnormal"])
+def test_one_token_with_a_mean_and_outliers(use_tiles, dtype, bits, card):
+    """Offsets are taken off whole sums, which must not cancel the result's digits."""
+    use_tiles(card)
+    packed, plain = random_weights((8, 4096), bits, 128, False, dtype)
+    x = torch.rand(1, 4096) + 3
+    x[0, ::500] = 1000
+    x = x.to(dtype)
+    assert_close(portable.linear(x, *packed, bits, 128), x.float() @ plain.T)
+
+
+def test_a_tokens_overflow_stays_in_its_row():
+    packed, plain = random_weights((8, 200), 4, 32, True, torch.float16)
+    x = torch.randn(2, 200).half()
+    x[1] = torch.nan
+    assert_close(portable.linear(x, *packed, 4, 32)[0], plain @ x[0].float())
+
+
+@pytest.mark.parametrize(("bits", "group"), [(4, 32), (4, 12), (8, 32), (16, 96)])
 @pytest.mark.parametrize("ordered", [False, True])
-@pytest.mark.parametrize("tokens", [1, 9, 90])
-def test_experts(bits, ordered, tokens):
+@pytest.mark.parametrize("input_per_pair", [False, True])
+@pytest.mark.parametrize(("tokens", "block"), [(1, 1), (9, 16), (90, 64)])
+def test_experts(bits, group, ordered, input_per_pair, tokens, block):
     """Experts 0 and 2 are in this stack, 1 is in another, and -1 is on another rank."""
-    packed, plain = random_weights((2, 40, 96), bits, 32, False, torch.float16)
-    x = torch.randn(tokens, 96, device=DEVICE).half()
-    ids = torch.randint(-1, 3, (tokens, 2), device=DEVICE)
-    ids[0, 0] = 2
-    order = torch.rand(2, 96, device=DEVICE).argsort().int() if ordered else None
-    slots = torch.tensor([0, -1, 1, -1], device=DEVICE)
-    routing, out = portable.route(ids, 3), x.new_zeros(2 * tokens, 40)
+    packed, plain = random_weights((2, 43, 96), bits, group, False, torch.float16)
+    x = torch.randn(tokens * 4 if input_per_pair else tokens, 120 if ordered else 96).half()
+    ids = torch.randint(-1, 3, (tokens, 4))
+    ids[0] = torch.tensor([2, -1, 1, 0])
+    order = torch.rand(2, 120).argsort()[:, :96].int().contiguous() if ordered else None
+    slots = torch.tensor([0, -1, 1, -1])
+    routing, wider = portable.route(ids, 3), x.new_zeros(ids.numel(), 100)
+    assert routing.block == block
     blocks = slots[routing.block_experts]
-    portable.experts(out, x, *packed, order, routing.pairs, blocks, bits, 32, routing.block)
-    right = torch.zeros(out.shape, device=DEVICE)
+    portable.experts(wider[:, 43:86], x, *packed, order, routing.pairs, blocks, bits, group, block)
+    right = torch.zeros(wider.shape)
     for pair, slot in enumerate(slots[ids.flatten()].tolist()):
         if slot >= 0:
-            inputs = x[pair // 2].float()
-            right[pair] = plain[slot] @ (inputs[order[slot]] if ordered else inputs)
-    assert_close(out, right)
+            inputs = x[pair if input_per_pair else pair // 4].float()
+            right[pair, 43:86] = plain[slot] @ (inputs[order[slot]] if ordered else inputs)
+    assert_close(wider, right)
 
 
-@pytest.mark.parametrize("target", ["gfx1100", "gfx1201", "sm_120"])
-def test_it_compiles_to_matrix_instructions_with_no_spills(target, tmp_path):
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": str(tmp_path)}
-    env |= {"TRITON_INTERPRET": "0"}
-    script = Path(__file__).with_name("ahead_of_time.py")
-    for variant in json.loads(subprocess.check_output([sys.executable, script, target], env=env)):
-        assert re.fullmatch(r"v_wmma|mma\.sync", variant["matrix_instruction"]), variant
-        assert variant["spills"] == 0, variant
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")
+@pytest.mark.parametrize("tokens", [1, 16, 300])
+def test_a_graph_replays_the_same_bits_on_new_inputs(tokens):
+    """Capture fails on any host sync. The matrix is narrow, so that its columns are split."""
+    packed, _ = random_weights((8, 256, 8192), 4, 128, False, torch.float16)
+    x, ids = torch.randn(tokens, 8192).half(), torch.randint(8, (tokens, 2))
+    slots = torch.tensor([*range(8), -1])
+
+    def step():
+        routing, out = portable.route(ids, 8), x.new_zeros(ids.numel(), 256)
+        blocks = slots[routing.block_experts]
+        portable.experts(out, x, *packed, None, routing.pairs, blocks, 4, 128, routing.block)
+        return torch.cat([out, portable.linear(x, *(part[0] for part in packed), 4, 128)])
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = step()
+    for _ in range(20):
+        x.normal_()
+        ids.random_(-1, 8)
+        graph.replay()
+        assert torch.equal(replayed, step())

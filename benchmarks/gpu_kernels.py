@@ -1,0 +1,234 @@
+"""Times our Triton kernels and the lowering on a GPU: PYTHONPATH=src:tests python <this file>."""
+
+import argparse
+import statistics
+import time
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from anycard.plan import cards, gemm
+from anycard.plan.stored import Stored
+from anycard_engine import rewrite
+from anycard_engine.kernels import portable
+from anycard_engine.source import Source
+from support import packers
+
+ROTATED_BYTES = 1 << 29  # Many times any card's cache, so every call reads from memory.
+READ_WORDS = 4096
+REPLAYS = 7
+
+
+class Layout(NamedTuple):
+    bits: int = 4
+    group: int = 128
+    zeros: bool = False
+    dtype: torch.dtype = torch.float16
+
+    def __str__(self):
+        dtype = "fp16" if self.dtype == torch.float16 else "bf16"
+        return f"{self.bits}-bit g{self.group}{' zeros' * self.zeros} {dtype}"
+
+
+# Llama 3's, as [rows, columns].
+LAYERS = {
+    "8B qkv": (6144, 4096),
+    "8B o": (4096, 4096),
+    "8B gate_up": (28672, 4096),
+    "8B down": (4096, 14336),
+    "70B qkv": (10240, 8192),
+    "70B o": (8192, 8192),
+    "70B gate_up": (57344, 8192),
+    "70B down": (8192, 28672),
+}
+OTHER_LAYOUTS = [
+    Layout(4, 128, True, torch.bfloat16),
+    Layout(4, 32, True),
+    Layout(4, 16),
+    Layout(8, 128),
+    Layout(8, 128, True, torch.bfloat16),
+]
+# One projection: experts, choices, rows, columns.
+MIXTURES = {"Qwen3-30B-A3B up": (128, 8, 768, 2048), "Mixtral up": (8, 2, 14336, 4096)}
+# The format, its layout, and the card planned for.
+LOWERINGS = [
+    ("gptq", packers.Layout(4), "sm_120"),
+    ("gptq", packers.Layout(4, act_order=True), "sm_120"),
+    ("gptq", packers.Layout(3), "sm_120"),
+    ("gptq", packers.Layout(8), "bmg"),
+    ("awq", packers.Layout(4, symmetric=False), "sm_120"),
+    ("compressed-tensors", packers.Layout(4), "sm_120"),
+]
+
+
+def microseconds(calls):
+    """A call's time in the median replay of a graph that makes them all, one after another."""
+    calls[0]()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for call in calls:
+            call()
+    graph.replay()
+    times = []
+    for _ in range(REPLAYS):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1000 / len(calls))
+    return statistics.median(times)
+
+
+def copies(size):
+    return max(2, ROTATED_BYTES // size)
+
+
+def random_words(*shape):
+    return torch.randint(-(1 << 31), 1 << 31, shape, dtype=torch.int32)
+
+
+def random_weights(layout, *shape):
+    groups = (*shape[:-1], triton.cdiv(shape[-1], layout.group))
+    scales = torch.randn(groups, dtype=layout.dtype) / (64 << layout.bits)
+    zeros = torch.randint(1 << layout.bits, groups, dtype=torch.uint8) if layout.zeros else None
+    return random_words(*shape[:-1], shape[-1] * layout.bits // 32), scales, zeros
+
+
+def size_of(weights):
+    return sum(part.nbytes for part in weights if part is not None)
+
+
+def check(got, x, weights, layout):
+    """A time counts only if the result is right. The last rows stand for the rest."""
+    words, scales, zeros = (None if part is None else part[-64:] for part in weights)
+    codes = (words[..., None] >> torch.arange(0, 32, layout.bits)) % (1 << layout.bits)
+    middle = 1 << (layout.bits - 1) if zeros is None else zeros[..., None]
+    plain = (codes.view(*scales.shape, -1) - middle) * scales[..., None].double()
+    right = x.double() @ plain.flatten(1).T
+    if not (got[..., -64:] - right).norm() <= 0.01 * right.norm():
+        raise SystemExit(f"wrong result for {layout}")
+
+
+@triton.jit
+def read_kernel(words, out, BLOCK: tl.constexpr):
+    block = tl.load(words + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))
+    tl.store(out + tl.program_id(0), tl.xor_sum(block, 0))
+
+
+def time_to_read(size):
+    """A kernel that only reads that many bytes."""
+    blocks = size // 4 // READ_WORDS
+    out = torch.empty(blocks, dtype=torch.int32)
+    buffers = random_words(copies(size), blocks * READ_WORDS)
+    return microseconds([partial(read_kernel[(blocks,)], one, out, READ_WORDS) for one in buffers])
+
+
+def time_linear(tokens, shape, layout):
+    """Microseconds, and the bytes of the weights."""
+    x, first = torch.randn(tokens, shape[1], dtype=layout.dtype), random_weights(layout, *shape)
+    check(portable.linear(x, *first, *layout[:2]), x, first, layout)
+    count = copies(size_of(first)) if tokens <= 64 else 2
+    rotated = [random_weights(layout, *shape) for _ in range(count)]
+    calls = [partial(portable.linear, x, *weights, *layout[:2]) for weights in rotated]
+    return microseconds(calls), size_of(first)
+
+
+def time_matmul(tokens, shape, dtype):
+    x = torch.randn(tokens, shape[1], dtype=dtype)
+    rotated = torch.randn(copies(2 * shape[0] * shape[1]), *shape, dtype=dtype) / 64
+    return microseconds([partial(torch.nn.functional.linear, x, weights) for weights in rotated])
+
+
+def time_experts(tokens, mixture, layout):
+    """Microseconds for the product and for routing, and the bytes of the chosen experts."""
+    experts, choices, *shape = mixture
+    x = torch.randn(tokens, shape[1], dtype=layout.dtype)
+    ids = torch.rand(tokens, experts).topk(choices).indices
+    pairs, owners, block = portable.route(ids, experts)
+    slots = torch.where(owners < experts, owners, -1).int()
+    out = x.new_empty(ids.numel(), shape[0])
+    size = size_of(random_weights(layout, *shape)) * len(ids.unique())
+    rotated = [random_weights(layout, experts, *shape) for _ in range(min(copies(size), 32))]
+    arguments = (None, pairs, slots, *layout[:2], block)
+    took = microseconds([partial(portable.experts, out, x, *one, *arguments) for one in rotated])
+    chosen = [None if part is None else part[ids[-1, -1]] for part in rotated[-1]]
+    check(out[-1], x[-1], chosen, layout)
+    return took, microseconds([partial(portable.route, ids, experts)] * 8), size
+
+
+def time_lowering(name, layout, card, shape=(4096, 4096)):
+    """Milliseconds from a checkpoint's tensors on the host, and the rewrites made."""
+    with torch.device("cpu"):
+        matrix = packers.Matrix.random(layout, *shape, np.random.default_rng(0))
+        tensors = {key: part.contiguous() for key, part in packers.PACKERS[name](matrix).items()}
+        rows = torch.arange(shape[0])
+    stored = Stored(
+        *(name.removesuffix("-tensors"), *shape, layout.bits, layout.group, layout.symmetric),
+        *(layout.act_order, "field" if name == "gptq" else "none"),
+    )
+    shard = gemm.Shard(shape[0], 0, shape[1])
+    plan = next(gemm.candidates(stored, shard, cards.card(card).linear, slack=0.1))
+    buffers, times = rewrite.Buffers.allocate(plan, torch.float16), []
+    for _ in range(REPLAYS):
+        started = time.perf_counter()
+        rewrite.write(buffers, Source(name, stored, tensors), plan, rows)
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - started) * 1000)
+    return stored, ", ".join(plan.rewrites(stored)) or "none", statistics.median(times)
+
+
+def row(*cells):
+    print("|", " | ".join(f"{c:.1f}" if isinstance(c, float) else str(c) for c in cells), "|")
+
+
+def heading(*cells):
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rated", type=float, required=True, help="the maker's GB/s")
+    rated = parser.parse_args().rated
+    torch.manual_seed(0)
+    torch.set_default_device("cuda")
+    limit = (1 << 31) / time_to_read(1 << 31) / 1000
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
+    print(f"Reading 2 GiB: {limit:.0f} GB/s. Times are in microseconds.")
+
+    cases = [(name, Layout()) for name in LAYERS]
+    cases += [("8B gate_up", layout) for layout in OTHER_LAYOUTS]
+    heading("Layer", "Layout", "1 token", "GB/s", "Of measured", "Of rated", "Read alone", "16-bit")
+    for name, layout in cases:
+        took, size = time_linear(1, LAYERS[name], layout)
+        speed = size / took / 1000
+        shares = round(speed), f"{speed / limit:.0%}", f"{speed / rated:.0%}"
+        others = time_to_read(size), time_matmul(1, LAYERS[name], layout.dtype)
+        row(name, layout, took, *shares, *others)
+
+    batches = (16, 64, 2048)
+    heading("Layer", "Layout", *(f"{tokens} tokens (16-bit)" for tokens in batches))
+    for name, layout in cases:
+        ours = (time_linear(tokens, LAYERS[name], layout)[0] for tokens in batches)
+        plain = (time_matmul(tokens, LAYERS[name], layout.dtype) for tokens in batches)
+        row(name, layout, *map("{:.1f} ({:.1f})".format, ours, plain))
+
+    heading("Experts", "Tokens", "Product", "Of measured", "TFLOP/s", "Routing")
+    for name, mixture in MIXTURES.items():
+        for tokens in (1, 16, 2048):
+            took, routing, size = time_experts(tokens, mixture, Layout())
+            rate = 2 * tokens * np.prod(mixture[1:]) / took / 1e6
+            row(name, tokens, took, f"{size / took / 1000 / limit:.0%}", round(rate), routing)
+
+    heading("Checkpoint, 4096 x 4096", "Rewrites", "Milliseconds")
+    for lowering in LOWERINGS:
+        row(*time_lowering(*lowering))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,154 @@
+"""Chooses a kernel, a tile and a split from shapes alone, so a launch is safe in a CUDA graph."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from anycard_engine.kernels import triton_cards
+from anycard_engine.kernels.triton_cards import Card, Tile, Tiles
+from anycard_engine.kernels.triton_matrix import gather_kernel, matrix_kernel, sum_kernel
+from anycard_engine.kernels.triton_vector import vector_kernel
+
+WARP = 32
+LOAD_BITS = 128  # The most that a thread reads at once.
+VECTOR_WARPS_PER_UNIT = 30
+MOST_VECTOR_WARPS = 4
+COPY_BLOCK = 512
+MOST_SPLITS = 16
+FEWEST_STEPS = 4  # In a split. Fewer would not fill the pipeline of loads.
+
+
+class Weights(NamedTuple):
+    """A matrix, or a stack of them."""
+
+    words: Tensor
+    scales: Tensor | None
+    zeros: Tensor | None
+    bits: int
+    group: int
+
+    @property
+    def rows(self) -> int:
+        return self.words.shape[-2]
+
+    @property
+    def columns(self) -> int:
+        return self.words.shape[-1] * (1 if self.bits == 16 else 32 // self.bits)
+
+    def run(self, most: int) -> int:
+        """The largest power of two, up to `most`, at whose multiples alone a group may end."""
+        return most if self.bits == 16 or self.group >= self.columns else math.gcd(self.group, most)
+
+
+class Blocks(NamedTuple):
+    pairs: Tensor
+    slots: Tensor  # Each block's matrix in the stack, or -1.
+    size: int
+
+
+def product(out: Tensor, x: Tensor, weights: Weights, blocks: Blocks | None = None) -> None:
+    card = triton_cards.card(x.device)
+    tokens = len(x) if blocks is None else blocks.size
+    if x.dtype == torch.float32:  # It doubles what a tile holds.
+        card = card._replace(tiles=triton_cards.TILES["default"])
+    if tokens == 1 and weights.bits < 16 and weights.run(32) * weights.bits >= 32:
+        _by_vector(out, x, weights, blocks, card)
+    else:
+        _by_matrix(out, x, weights, blocks, card)
+
+
+def gathered(x: Tensor, gather: Tensor, blocks: Blocks, count: int) -> Tensor:
+    """A row for each pair. Those of other stacks are left unwritten."""
+    columns = gather.shape[-1]
+    out = x.new_empty(count, columns)
+    gather_kernel[len(blocks.pairs), triton.cdiv(columns, COPY_BLOCK)](
+        *(x, gather, out, blocks.pairs, blocks.slots, count, x.stride(0), columns),
+        PAIRS_PER_INPUT=count // len(x),
+        PAIRS_PER_BLOCK=blocks.size,
+        BLOCK=COPY_BLOCK,
+    )
+    return out
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << (max(1, most).bit_length() - 1)
+
+
+def _vector_tile(card: Card, outputs: int, chunks: int) -> tuple[int, int]:
+    """Rows and warps. A small matrix fills the card with fewer rows, and columns split further."""
+    wanted = card.units * VECTOR_WARPS_PER_UNIT
+    rows = card.tiles.vector_rows
+    if outputs // rows < wanted // 4:
+        rows //= 2
+    warps = min(wanted * rows // outputs, triton.cdiv(chunks, WARP), MOST_VECTOR_WARPS)
+    return rows, _power_of_two(warps)
+
+
+def _by_vector(out: Tensor, x: Tensor, weights: Weights, blocks: Blocks | None, card: Card) -> None:
+    row_words = weights.words.shape[-1]
+    words = math.gcd(weights.run(LOAD_BITS // weights.bits) * weights.bits // 32, row_words)
+    rows, warps = _vector_tile(card, out.numel(), row_words // words)
+    pairs, slots = (None, None) if blocks is None else blocks[:2]
+    vector_kernel[triton.cdiv(weights.rows, rows), len(out)](
+        *(x, *weights[:3], out, pairs, slots, weights.rows, out.stride(0)),
+        COLUMNS=weights.columns,
+        BITS=weights.bits,
+        GROUP=weights.group,
+        PAIRS_PER_INPUT=len(out) // len(x),
+        SUBNORMALS=card.tiles.subnormals,
+        ROWS=rows,
+        LANES=WARP * warps,
+        WORDS=words,
+        num_warps=warps,
+    )
+
+
+def _tile(tiles: Tiles, tokens: int, weights: Weights) -> Tile:
+    """The table's are for 4 bits and long groups. More bits or scales would spill from them."""
+    tile = next((tile for tile in tiles.matrix if tile.tokens >= tokens), tiles.matrix[-1])
+    run = weights.run(tile.columns)
+    if run < 16:
+        return Tile(min(tile.tokens, 64), 64, 32, 4, 2)
+    return tile if weights.bits == 4 and run > 16 else tile._replace(columns=min(tile.columns, 64))
+
+
+def _splits(card: Card, programs: int, steps: int) -> int:
+    wanted = card.units * card.tiles.programs_per_unit // programs
+    return _power_of_two(min(wanted, steps // FEWEST_STEPS, MOST_SPLITS))
+
+
+def _by_matrix(out: Tensor, x: Tensor, weights: Weights, blocks: Blocks | None, card: Card) -> None:
+    tile = _tile(card.tiles, len(x) if blocks is None else blocks.size, weights)
+    row_blocks = triton.cdiv(weights.rows, tile.rows)
+    if blocks is None:
+        pairs, slots, size = None, None, tile.tokens
+        token_blocks = triton.cdiv(len(x), size)
+        splits = _splits(card, token_blocks * row_blocks, weights.columns // tile.columns)
+    else:  # Experts side by side fill the card.
+        pairs, slots, size = blocks
+        token_blocks, splits = len(blocks.slots), 1
+    parts = out if splits == 1 else out.new_empty(splits, *out.shape, dtype=torch.float32)
+    matrix_kernel[token_blocks, row_blocks, splits](
+        *(x, *weights[:3], parts, pairs, slots, len(out), weights.rows, parts.stride(-2)),
+        COLUMNS=weights.columns,
+        BITS=weights.bits,
+        GROUP=weights.group,
+        RUN=weights.run(tile.columns),
+        PAIRS_PER_INPUT=len(out) // len(x),
+        PAIRS_PER_BLOCK=size,
+        PTX=card.ptx,
+        INTERPRETED=triton.knobs.runtime.interpret,
+        BLOCK_M=tile.tokens,
+        BLOCK_N=tile.rows,
+        BLOCK_K=tile.columns,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        # Told no limit, NVIDIA's compiler spills a few registers to fit in more programs.
+        **({"maxnreg": 255} if card.ptx else {}),
+    )
+    if splits > 1:
+        grid = (triton.cdiv(out.numel(), COPY_BLOCK),)
+        sum_kernel[grid](parts, out, out.numel(), SPLITS=splits, BLOCK=COPY_BLOCK)

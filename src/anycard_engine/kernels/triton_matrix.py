@@ -1,0 +1,130 @@
+"""Blocks of tokens times packed or plain weights, on the card's matrix instructions."""
+
+import triton
+import triton.language as tl
+
+from anycard_engine.kernels.triton_dequantize import dequantize
+
+
+@triton.jit(do_not_specialize=["count"])  # type: ignore[untyped-decorator]
+def matrix_kernel(
+    x: tl.tensor,
+    words: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    out: tl.tensor,
+    pairs: tl.tensor,
+    block_slots: tl.tensor,
+    count: tl.tensor,
+    rows: tl.tensor,
+    out_stride: tl.tensor,
+    COLUMNS: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,  # Columns that share a scale wherever a tile starts.
+    PAIRS_PER_INPUT: tl.constexpr,
+    PAIRS_PER_BLOCK: tl.constexpr,
+    PTX: tl.constexpr,
+    INTERPRETED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """One [BLOCK_M, BLOCK_N] tile of `out`. With `pairs`, each block has its own matrix.
+
+    The grid's third axis splits the columns, and each split fills its own `count` rows.
+    """
+    PER_ITEM: tl.constexpr = 2 if BITS == 4 else 1
+    GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
+    STEPS: tl.constexpr = (COLUMNS + BLOCK_K - 1) // BLOCK_K
+    WHOLE: tl.constexpr = COLUMNS % BLOCK_K == 0
+    lane = tl.arange(0, BLOCK_M)
+    m = tl.program_id(0).to(tl.int64) * PAIRS_PER_BLOCK + lane
+    first_row = tl.program_id(1) * BLOCK_N
+    above = first_row.to(tl.int64)  # Offsets from here on take 32 bits, which saves registers.
+    if pairs is not None:
+        slot = tl.load(block_slots + tl.program_id(0)).to(tl.int64)
+        if slot < 0:
+            return
+        above += slot * rows
+        m = tl.load(pairs + m, mask=lane < PAIRS_PER_BLOCK, other=count).to(tl.int64)
+    row = tl.minimum(tl.arange(0, BLOCK_N), rows - 1 - first_row)[:, None]
+    k, item = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_K // PER_ITEM)[None, :]
+    inputs = x + (m // PAIRS_PER_INPUT)[:, None] * COLUMNS
+    if BITS < 16:
+        words = words.to(tl.pointer_type(tl.uint8))
+        scales += above * GROUPS
+    if zeros is not None:
+        zeros += above * GROUPS
+    words += above * (COLUMNS // PER_ITEM)
+    split, splits = tl.program_id(2), tl.num_programs(2)
+    total = tl.zeros((BLOCK_N, BLOCK_M) if PTX else (BLOCK_M, BLOCK_N), tl.float32)
+    for step in range(split * STEPS // splits, (split + 1) * STEPS // splits):
+        first = step * BLOCK_K
+        first_item = step * (BLOCK_K // PER_ITEM)
+        wanted = (m < count)[:, None]
+        items = words + (row * (COLUMNS // PER_ITEM) + first_item + item)
+        if WHOLE:
+            weights = tl.load(items)
+        else:
+            wanted &= first + k < COLUMNS
+            weights = tl.load(items, mask=first_item + item < COLUMNS // PER_ITEM, other=0)
+        tokens = tl.load(inputs + (first + k), mask=wanted, other=0)
+        if BITS < 16:
+            if RUN == GROUP:  # Spelled out, so that a row's scales are read as one vector.
+                group = step * (BLOCK_K // RUN) + tl.arange(0, BLOCK_K // RUN)
+            else:
+                group = (first + tl.arange(0, BLOCK_K // RUN) * RUN) // GROUP
+            if not WHOLE:
+                group = tl.minimum(group, GROUPS - 1)
+            group = row * GROUPS + group[None, :]
+            if zeros is not None:
+                zero = tl.load(zeros + group).to(tl.int16)
+            else:
+                zero = tl.full((BLOCK_N, 1), 1 << (BITS - 1), tl.int16)
+            weights = dequantize(weights, tl.load(scales + group), zero, BITS, tokens.dtype, PTX)
+        if INTERPRETED:  # The interpreter cannot multiply bfloat16.
+            weights, tokens = weights.to(tl.float32), tokens.to(tl.float32)
+        # Hopper takes only its left operand from registers. On Radeon, that order spills.
+        total = tl.dot(weights, tokens.T, total) if PTX else tl.dot(tokens, weights.T, total)
+    if PTX:
+        total = total.T
+    n = first_row + tl.arange(0, BLOCK_N)[None, :]
+    place = out + (split * count + m[:, None]) * out_stride + n
+    tl.store(place, total.to(out.dtype.element_ty), mask=(m < count)[:, None] & (n < rows))
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def sum_kernel(
+    parts: tl.tensor, out: tl.tensor, size: tl.tensor, SPLITS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Adds the splits in a fixed order. Atomics would change the rounding from run to run."""
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(parts + split * size + index, mask=index < size)
+    tl.store(out + index, total.to(out.dtype.element_ty), mask=index < size)
+
+
+@triton.jit(do_not_specialize=["count"])  # type: ignore[untyped-decorator]
+def gather_kernel(
+    x: tl.tensor,
+    gather: tl.tensor,
+    out: tl.tensor,
+    pairs: tl.tensor,
+    block_slots: tl.tensor,
+    count: tl.tensor,
+    x_stride: tl.tensor,
+    columns: tl.tensor,
+    PAIRS_PER_INPUT: tl.constexpr,
+    PAIRS_PER_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Each pair's input in its matrix's column order, so that the product reads whole lines."""
+    slot = tl.load(block_slots + tl.program_id(0) // PAIRS_PER_BLOCK).to(tl.int64)
+    pair = tl.load(pairs + tl.program_id(0)).to(tl.int64)
+    if slot >= 0 and pair < count:
+        k = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        source = tl.load(gather + slot * columns + k, mask=k < columns, other=0)
+        inputs = tl.load(x + pair // PAIRS_PER_INPUT * x_stride + source)
+        tl.store(out + pair * columns + k, inputs, mask=k < columns)

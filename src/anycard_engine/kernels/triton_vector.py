@@ -1,0 +1,117 @@
+"""One token times packed weights, in float32: matrix instructions would idle 15 lanes of 16.
+
+Converting integers is slow, so a code's bits are masked and read as a float.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _unbind(tile: tl.tensor) -> tl.tuple:
+    """The slices along the last of three axes, which stay in their threads' registers."""
+    A: tl.constexpr = tile.shape[0]
+    B: tl.constexpr = tile.shape[1]
+    if tile.shape[2] == 1:
+        slices = (tile.reshape(A, B),)
+    else:
+        low, high = tile.reshape(A, B, 2, tile.shape[2] // 2).permute(0, 1, 3, 2).split()
+        slices = _unbind(low) + _unbind(high)
+    return slices
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _lifted(word: tl.tensor, BIT: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """With its byte at the top of a mantissa, a code reads as 256 more, or a high nibble as 16."""
+    BYTE: tl.constexpr = BIT // 8 * 8
+    moved = word << (15 - BYTE) if BYTE < 15 else word >> (BYTE - 15)
+    code = moved & (((1 << BITS) - 1) << (15 + BIT % 8))
+    return (code | ((135 - BIT % 8) << 23)).to(tl.float32, bitcast=True)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _subnormal_product(
+    word: tl.tensor, inputs: tl.tensor, BIT: tl.constexpr, BITS: tl.constexpr
+) -> tl.tensor:
+    """`code * inputs / 2^85`, with fewer shifts: a float's low 24 bits count in steps of 2^-149."""
+    PLACE: tl.constexpr = BIT if BIT < 24 else BIT - 8
+    code = (word >> (BIT - PLACE)) & (((1 << BITS) - 1) << PLACE)
+    return code.to(tl.float32, bitcast=True) * (inputs * 2.0 ** (64 - PLACE))
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def vector_kernel(
+    x: tl.tensor,
+    words: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    out: tl.tensor,
+    pairs: tl.tensor,
+    block_slots: tl.tensor,
+    rows: tl.tensor,
+    out_stride: tl.tensor,
+    COLUMNS: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    PAIRS_PER_INPUT: tl.constexpr,
+    SUBNORMALS: tl.constexpr,
+    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> None:
+    """ROWS outputs. The columns are split among LANES threads, in chunks of WORDS words.
+
+    A chunk lies within one group, so its scale and zero point are applied once, to its sum.
+    """
+    CODES: tl.constexpr = 32 // BITS
+    CHUNKS: tl.constexpr = COLUMNS // (CODES * WORDS)
+    GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
+    first_row = tl.program_id(0) * ROWS
+    above = first_row.to(tl.int64)
+    if pairs is not None:
+        slot = tl.load(block_slots + tl.program_id(1)).to(tl.int64)
+        if slot < 0:
+            return
+        above += slot * rows
+        pair = tl.load(pairs + tl.program_id(1)).to(tl.int64)
+        x += pair // PAIRS_PER_INPUT * COLUMNS
+        out += pair * out_stride
+    words += above * (CHUNKS * WORDS)
+    scales += above * GROUPS
+    if zeros is not None:
+        zeros += above * GROUPS
+    row = tl.minimum(tl.arange(0, ROWS), rows - 1 - first_row)[:, None]
+    total = tl.zeros((ROWS, LANES), tl.float32)
+    for first in range(0, CHUNKS, LANES):
+        chunk = first + tl.arange(0, LANES)
+        inside = chunk < CHUNKS
+        if CHUNKS % LANES:
+            chunk = tl.minimum(chunk, CHUNKS - 1)
+        # Each load is shaped so that Triton gives a thread the same chunk in all of them.
+        word = (chunk[:, None] * WORDS + tl.arange(0, WORDS)[None, :]).reshape(1, LANES * WORDS)
+        word = row * (CHUNKS * WORDS) + word
+        word = tl.max_contiguous(tl.multiple_of(word, (1, WORDS)), (1, WORDS))
+        packed = _unbind(tl.load(words + word).reshape(ROWS, LANES, WORDS))
+        group = (row * GROUPS + (chunk * (CODES * WORDS) // GROUP)[None, :]).reshape(ROWS * LANES)
+        scale = tl.load(scales + group).to(tl.float32).reshape(ROWS, LANES)
+        zero = tl.full((ROWS, LANES), 1 << (BITS - 1), tl.float32)
+        if zeros is not None:
+            zero = tl.load(zeros + group).to(tl.float32).reshape(ROWS, LANES)
+        dot, summed = tl.zeros((ROWS, LANES), tl.float32), tl.zeros((1, LANES), tl.float32)
+        excess = tl.zeros((1, LANES), tl.float32)
+        for w in tl.static_range(WORDS):
+            column = (chunk[:, None] * WORDS + w) * CODES + tl.arange(0, CODES)[None, :]
+            inputs = _unbind(tl.load(x + column).to(tl.float32).reshape(1, LANES, CODES))
+            for c in tl.static_range(CODES):
+                summed += inputs[c]
+                if SUBNORMALS:
+                    dot += _subnormal_product(packed[w], inputs[c], c * BITS, BITS)
+                else:
+                    dot += _lifted(packed[w], c * BITS, BITS) * inputs[c]
+                    excess += (256 >> c * BITS % 8) * inputs[c]
+        dot = (dot * 2.0**85 if SUBNORMALS else dot - excess) - zero * summed
+        if CHUNKS % LANES:
+            scale = tl.where(inside[None, :], scale, 0)
+        total += dot * scale
+    n = first_row + tl.arange(0, ROWS)
+    tl.store(out + n, tl.sum(total, 1).to(out.dtype.element_ty), mask=n < rows)
