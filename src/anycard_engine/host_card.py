@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.model_executor.kernels import linear as stock
 from vllm.platforms import current_platform
 from vllm.scalar_type import scalar_types
@@ -62,6 +63,10 @@ def kernel_named(name: str, gemm: Gemm, dtype: torch.dtype) -> Any:
 
 def best_kernel(gemm: Gemm, dtype: torch.dtype) -> Any:
     """vLLM's first choice among those that prove right on this card; None if there is none."""
+    if gemm.timed:
+        won = kernel_named(gemm.kernel, gemm, dtype)
+        allowed = won and won.__name__ not in envs.VLLM_DISABLED_KERNELS
+        return won if allowed and ledger.passes(trial.of_linear(gemm.kernel, gemm, dtype)) else None
     while True:
         try:
             kernel = stock.choose_mp_linear_kernel(kernel_config(gemm, dtype))

@@ -15,9 +15,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 from anycard.errors import AnycardError
 from anycard.plan import linear, table
 from anycard.plan.stored import Stored
+from anycard.plan.winners import Shape
 from anycard_engine import host_card, inlets
 from anycard_engine.kernels import packed
 from anycard_engine.product import Product, packed_matrices
+from anycard_engine.race.stored import winner
 from anycard_engine.source import Source
 
 ShardId = str | int | tuple[int, ...] | None
@@ -59,6 +61,7 @@ class LoweredLinearMethod(LinearMethodBase, inlets.Lowered):  # type: ignore[mis
             layer.tp_rank if ranks > 1 else 0,
             ranks,
             lambda gemm: host_card.accepts(gemm, params_dtype),
+            lambda matrix, shard: winner(Shape.of(matrix, shard), params_dtype),
         )
         products = [Product(run.gemm, params_dtype, run.stored.act_order) for run in self.plan.runs]
         layer.products = nn.ModuleList(products)

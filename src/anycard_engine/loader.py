@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from vllm.config import CompilationMode
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -17,10 +18,11 @@ from anycard.errors import AnycardError
 from anycard.plan import fallbacks, table
 from anycard.plan.checkpoint import DAMAGED
 from anycard.plan.gemm import PACKED_KERNEL
-from anycard_engine import head, host_card, refusal
+from anycard_engine import cpu_step, host_card, refusal
 from anycard_engine.inlets import Lowered, refuse_missing
 from anycard_engine.kernels import packed
 from anycard_engine.proof import ledger
+from anycard_engine.race import stored
 
 logger = init_logger("vllm.anycard")
 # How models' own loaders fail on a tensor that they do not know, or one of the wrong shape.
@@ -51,7 +53,8 @@ class AuditedLoader(DefaultModelLoader):  # type: ignore[misc]
             rows = self._report(layers)
             if any(row.kernel.endswith(PACKED_KERNEL) for row in rows):
                 logger.info_once("%s runs on %s.", PACKED_KERNEL, packed.chosen_path())
-                head.use_our_kernel(model)
+                is_compiled = vllm_config.compilation_config.mode != CompilationMode.NONE
+                cpu_step.use_our_kernels(model, is_compiled)
             # vLLM's compile cache is keyed by this, and knows nothing else of our plan.
             plans = repr([layer.quant_method.table_rows(name) for name, layer in layers.items()])
             if isinstance(vllm_config.additional_config, dict):
@@ -66,7 +69,8 @@ class AuditedLoader(DefaultModelLoader):  # type: ignore[misc]
             for row in layer.quant_method.table_rows(name.removesuffix(".routed_experts"))
         ]
         logger.info_once("Quantized layers on this rank:\n%s", table.render(rows))
-        for warning in fallbacks.warnings(rows, host_card.card(), ledger.distrusted):
+        untimed = [row for row in rows if row.kernel not in stored.followed]
+        for warning in fallbacks.warnings(untimed, host_card.card(), ledger.distrusted):
             logger.warning_once(warning, scope="process")  # Ranks may hold different layers.
         for found, modules in (
             self._catalog.checkpoint.disagreements.items() if self._catalog else ()

@@ -147,7 +147,9 @@ def test_experts_each_keep_their_own_layout(path, tokens, per_pair):
             assert not got[pair].any()
         else:
             plain = torch.cat([weight for _, weight in experts[expert]])
-            assert worst_error(got[pair], plain @ x[pair if per_pair else pair // 3].double()) < 0.012
+            assert (
+                worst_error(got[pair], plain @ x[pair if per_pair else pair // 3].double()) < 0.012
+            )
 
 
 def test_inputs_that_do_not_fit_are_refused():

@@ -17,18 +17,17 @@ from support import generating, jobs
 from support.checkpoints import Case
 from support.servers import ANYCARD, free_port, serving, user_env
 
-needs_int4 = pytest.mark.skipif(isa.current().name == "avx2", reason="AVX2 has no int4 kernel")
 # A second plugin, which vLLM loads in each of its processes.
 PLANTED = """
 import ctypes, os
 def register():
-    from vllm.model_executor.kernels.linear import CPUWNA16LinearKernel as kernel
-    real = kernel.apply_weights
+    from anycard_engine.kernels.packed import Linear as kernel
+    real = kernel.__call__
     def planted(*arguments, **options):
         with open(os.environ["PLANTED_CALLS"], "a") as calls:
             calls.write("called\\n")
         return {}
-    kernel.apply_weights = planted
+    kernel.__call__ = planted
 """
 FAULTS = {
     "gives wrong output": "real(*arguments, **options).roll(1, -1)",
@@ -38,7 +37,7 @@ PLAN_AGAIN = """
 import torch
 from anycard.plan.gemm import Gemm, Shard
 from anycard_engine import host_card
-gemm = Gemm("CPUWNA16", Shard(512, 0, 256), 4, True, 128, 512, 0, 256)
+gemm = Gemm("CPUPacked", Shard(512, 0, 256), 4, True, 128, 512, 0, 256)
 print(host_card.accepts(gemm, torch.bfloat16))
 """
 
@@ -56,7 +55,6 @@ def plant(folder, fault):
     }
 
 
-@needs_int4
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_faulty_kernel_is_caught_and_the_server_answers_rightly(tmp_path, fault):
     env, port, prompt = plant(tmp_path, fault), free_port(), generating.PROMPTS[2]
@@ -68,7 +66,7 @@ def test_a_faulty_kernel_is_caught_and_the_server_answers_rightly(tmp_path, faul
         request = {"prompt": prompt, "max_tokens": 1, "prompt_logprobs": 0}
         answer = requests.post(f"{url}/v1/completions", json=request, timeout=120).json()
         log = (tmp_path / "log").read_text()
-    assert f"The kernel CPUWNA16 {fault} on this card" in log
+    assert f"The kernel CPUPacked {fault} on this card" in log
     assert " ERROR " not in log and "Segfault" not in log
 
     reference = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype="float32")
@@ -94,6 +92,7 @@ def test_verify_proves_every_layout_and_an_all_reduce(tmp_path):
     report = json.loads(text)
     tried = {(trial["kernel"], trial["layout"]) for trial in report["cards"][0]["trials"]}
     assert {("TileDequant", "3-bit g128 asym"), ("ExpertLoop", "4-bit g128 sym act-order")} <= tried
+    assert {("CPUPacked", "4-bit g32 asym"), ("CPUPacked", "8-bit g128 sym")} <= tried
     assert (("CPUWNA16", "8-bit g128 asym") in tried) == (isa.current().name != "avx2")
     assert os.path.expanduser("~/") not in text  # noqa: PTH111
     assert os.uname().nodename not in text.split('"')

@@ -54,7 +54,7 @@ def check_foresight(folder, case, card, result):
 def test_case(card, case, tmp_path):
     result = rehearsed(card)[case]
     check_load(result)
-    assert result["error"] < rehearse.TOLERANCE, result["worst"]
+    assert result["error"] < rehearse.tolerance(card), result["worst"]
 
     if case.layout.group in (64, 128) and case.tp < 4:
         assert set(result["kernels"]["linear"]) <= TUNED_LINEAR[card]

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
-from support import cases, checkpoints, evidence, generating, jobs
+from support import cases, checkpoints, evidence, generating, jobs, perplexity
 from support.checkpoints import Case
 from support.generating import TOLERANCE
 from support.packers import Layout
@@ -143,3 +143,10 @@ def test_a_refusal_in_a_worker_gets_one_line(tmp_path):
     config, stored, _ = checkpoints.generate(Case("gptq"))
     kept = {name: tensor for name, tensor in stored.items() if "1.self_attn.q_proj.b" not in name}
     assert "layers.1.self_attn.qkv_proj.bias" in refusal(checkpoints.save(tmp_path, config, kept))
+
+
+def test_a_real_models_perplexity_is_that_of_its_weights_dequantized():
+    work = [(job, (perplexity.MODEL, 4)) for job in (perplexity.served, perplexity.dequantized)]
+    ours, reference = jobs.run(work, HF_HUB_OFFLINE="0")
+    assert isinstance(ours, list) and isinstance(reference, list), (ours, reference)
+    assert perplexity.of(ours) == pytest.approx(perplexity.of(reference), rel=0.01)

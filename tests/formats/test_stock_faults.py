@@ -30,7 +30,7 @@ SPLIT_GROUP = "GPTQ 4-bit, 2 ranks split a group"
 )  # fmt: skip
 def test_refused_or_crashed(card, name, symptom):
     assert symptom in evidence.rehearsed(card, True)[name].get("failed", "it loaded")
-    assert evidence.rehearsed(card)[name]["error"] < rehearse.TOLERANCE
+    assert evidence.rehearsed(card)[name]["error"] < rehearse.tolerance(card)
 
 
 @pytest.mark.parametrize(

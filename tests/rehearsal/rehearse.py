@@ -208,6 +208,11 @@ def rehearse(folder, case, **options):
     return found | {"warnings": warnings}
 
 
+def tolerance(card):
+    """Our CPU kernel rounds its inputs to 8 bits, twice in an expert."""
+    return 0.02 if card == "cpu" else TOLERANCE
+
+
 def slow_kernels(result):
     """Those that a rehearsal's log calls slow fallbacks."""
     parts = (warning.partition(" is a slow fallback: ") for warning in result["warnings"])

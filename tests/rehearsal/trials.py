@@ -26,7 +26,7 @@ def attempts(_folder):
     cpu = torch.device("cpu")
     init_workspace_manager(cpu)
     with (
-        mock.patch.multiple(runs, _join_alone=lambda _: None, TOKENS=(3,)),
+        mock.patch.multiple(runs, join_alone=lambda _: None, TOKENS=(3,)),
         mock.patch("vllm._custom_ops.topk_softmax", _topk_softmax),
         set_current_vllm_config(VllmConfig()),
         reference_kernels.dispatchers(),

@@ -1,4 +1,4 @@
-"""`anycard bench [URL]`"""
+"""`anycard bench [URL]`, and `anycard bench --kernels [MODEL|PROFILE]`"""
 
 import argparse
 import importlib.util
@@ -7,8 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from anycard import hardware
-from anycard.bench import ceiling, load, placement, report, traffic
+from anycard import hardware, profiles
+from anycard.bench import ceiling, kernels, load, placement, report, traffic
 from anycard.bench.client import Client, Model
 from anycard.errors import AnycardError
 from anycard.process import say
@@ -19,9 +19,12 @@ PROMPT_TOKENS, OUTPUT_TOKENS = 128, 64
 WARM_UP_TOKENS = 4
 MOST_STREAMS = 512  # Each takes a thread and a socket.
 LARGEST = 1 << 24
+KERNELS = "time this card's kernels at a model's shapes, and store the winners for the next start"
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    if any(word.partition("=")[0] == "--kernels" for word in argv):
+        return _time_kernels(parser, argv)
     args = _parse(parser, argv)
     output = args.output or (None if args.json else DEFAULT_OUTPUT)
     drawing = args.chart or (output and output.parent / f"{output.stem}.svg")
@@ -41,7 +44,33 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     return 0
 
 
+def _time_kernels(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    parser.prog, parser.description = f"{parser.prog} --kernels", KERNELS
+    add = parser.add_argument
+    add("--kernels", nargs="?", help=argparse.SUPPRESS)
+    add("name", nargs="?", metavar="MODEL|PROFILE", help="default: $PROFILE, else the default one")
+    add("--model", help=argparse.SUPPRESS)
+    add("--gpus", type=_count, help="the tensor-parallel size (default: the profile's, else 1)")
+    add("--target", help="the image to use (default: the one for these cards)")
+    add("--output", type=Path, help="also save the times as JSON")
+    add("--json", action="store_true", help="print the times as JSON")
+    args = parser.parse_args(argv)
+    name, *others = [*filter(None, (args.kernels, args.name, args.model))] or [None]
+    if others:
+        parser.error("name one model or profile")
+    if args.output:
+        report.require_writable(args.output, "--output")
+    name = name or os.environ.get("PROFILE") or profiles.DEFAULT
+    found = kernels.time(name, args.gpus, args.target)
+    text = json.dumps(found, indent=2) + "\n"
+    print(text if args.json else kernels.summary(found) + "\n", end="")
+    if args.output:
+        report.save(args.output, text)
+    return 0
+
+
 def _parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    parser.epilog = f"With --kernels [MODEL|PROFILE]: {KERNELS}."
     add = parser.add_argument
     add("url", nargs="?", default=DEFAULT_URL, help="default: %(default)s; key: VLLM_API_KEY")
     add("--model", help="default: the first that the server lists")

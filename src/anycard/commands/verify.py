@@ -3,17 +3,15 @@
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from anycard import engines, redaction, resources
+from anycard import engines, redaction
 from anycard.errors import AnycardError
-from anycard.host import detect, machine
-from anycard.images import build, dotenv, manifest, preflight, recipe
+from anycard.images import inside, manifest, preflight
 from anycard.process import run
 
 FORMAT = 1
@@ -36,23 +34,14 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     if args.ranks < 0 or args.time_limit <= 0:
         raise AnycardError("--ranks and --time-limit cannot be negative", "Give them a count.")
     limits = [str(args.ranks), str(args.time_limit)]
-    target = None if manifest.read() else _target(args.target)
-    report = _in_image(target, limits) if target and target != "cpu" else _here(limits)
+    again = ["verify", "--json", "--ranks", limits[0], "--time-limit", limits[1]]
+    target = inside.target(args.target)
+    report = inside.report(target, again) if target else _here(limits)
     text = json.dumps(report, indent=2) + "\n"
     if output:
         output.write_text(text, encoding="utf-8")
     print(text if args.json else f"{summary(report)}\nThe report is {output}.\n", end="")
     return int(not report["ok"])
-
-
-def _target(named: str | None) -> str:
-    if named:
-        return recipe.choose(named).target
-    if machine.in_container(Path("/")):
-        return "cpu"  # It sees the host's cards in /sys, and cannot start their image.
-    platform = next((card.target for card in detect.cards() if card.arch), "cpu")
-    built = dotenv.recorded_target(resources.ROOT / ".env")
-    return built if built and recipe.PLATFORMS.get(built) == platform else platform
 
 
 def _here(limits: list[str]) -> dict[str, Any]:
@@ -80,23 +69,6 @@ def _here(limits: list[str]) -> dict[str, Any]:
         "image": image and {key: getattr(image, key) for key in keys},
         **found,
     }
-
-
-def _in_image(target: str, limits: list[str]) -> dict[str, Any]:
-    engine = build.container_engine()
-    fix = f"Run `make image TARGET={target}` first."
-    run([engine, "image", "inspect", f"anycard:{target}"], fix=fix)
-    compose = [engine, "compose", "--file", str(resources.COMPOSE_FILE), "run", "--rm", "-T"]
-    done = subprocess.run(
-        [*compose, "server", "verify", "--json", "--ranks", limits[0], "--time-limit", limits[1]],
-        env=os.environ | dotenv.host_values(target) | {"CONTAINER_ENGINE": engine},
-        stdout=subprocess.PIPE,
-        check=False,
-    )
-    try:
-        return dict(json.loads(done.stdout))
-    except ValueError:
-        raise AnycardError("the container made no report", "Its reason is above.") from None
 
 
 def summary(report: dict[str, Any]) -> str:

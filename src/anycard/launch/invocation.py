@@ -63,6 +63,10 @@ def profile_text(profile: Profile, target: str) -> str:
     return to_yaml({key: value for key, value in fields.items() if value})
 
 
+def container_caches(image: str) -> Path:
+    return cache.root() / "containers" / image
+
+
 def hub_cache() -> Path:
     return Path(constants.HF_HUB_CACHE).absolute()
 
@@ -84,7 +88,7 @@ def composed(
 ) -> Invocation:
     record, profile = decision.record, _to_run(decision, commit)
     folder = state.folder(record.name)
-    home, caches = Path(constants.HF_HOME).absolute(), cache.root() / "containers" / image
+    home, caches = Path(constants.HF_HOME).absolute(), container_caches(image)
     variables = dotenv.host_values(image) | {
         "CONTAINER_ENGINE": engine.name.lower() if engine else "docker",
         "PROFILE": PROFILE_NAME,

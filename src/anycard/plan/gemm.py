@@ -37,6 +37,7 @@ class Gemm:
     lead: int  # Padding before the shard's first column, which aligns it with its group.
     width: int  # The lead, the shard's columns and the padding after them.
     nibble_split: bool = False  # 8-bit codes as high then low nibbles, each `width` wide.
+    timed: bool = False  # The kernel won on this card, which outranks vLLM's own choice.
 
     @property
     def columns(self) -> int:

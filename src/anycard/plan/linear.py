@@ -1,7 +1,8 @@
 """Plans a linear layer, which may fuse several of the checkpoint's matrices."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 
 from anycard.plan import gemm
 from anycard.plan.cards import Card
@@ -54,8 +55,12 @@ def plan(
     column_rank: int = 0,
     column_ranks: int = 1,
     accepts: Callable[[Gemm], bool] = lambda _: True,
+    winner: Callable[[Stored, Shard], str | None] = lambda *_: None,
 ) -> LinearPlan:
-    """`column_ranks` ranks divide the input. `accepts` lets vLLM overrule the card's table."""
+    """`column_ranks` ranks divide the input. `accepts` lets vLLM overrule the card's table.
+
+    `winner` names the kernel that was timed fastest on this card, which is tried first.
+    """
     grouped: list[list[Part]] = []
     for part in parts:
         # Headers cannot show that two column orders are equal, so each gets its own product.
@@ -70,5 +75,8 @@ def plan(
         start = column_rank * columns
         shard = Shard(sum(part.rows for part in run), start, start + columns)
         found = gemm.candidates(run[0].stored, shard, card.linear, slack)
-        runs.append(Run(tuple(run), next(filter(accepts, found))))
+        fastest = winner(run[0].stored, shard) if run[0].stored.quantized else None
+        won = [kernel for kernel in card.linear if kernel.name == fastest]
+        timed = (replace(g, timed=True) for g in gemm.candidates(run[0].stored, shard, won, slack))
+        runs.append(Run(tuple(run), next(filter(accepts, chain(timed if won else (), found)))))
     return LinearPlan(tuple(runs), column_ranks > 1 and any(p.stored.act_order for p in parts))

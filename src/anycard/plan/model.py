@@ -127,16 +127,24 @@ def is_lowered(layer: Layer) -> bool:
 
 def rows(name: str, layer: Layer, card: Card, rank: Rank) -> Iterator[table.Row]:
     """One rank's plan for a layer that is lowered."""
-    if layer.experts:
-        counts: Counter[experts.Matrix] = Counter()
-        for expert, count in Counter(
-            layer.experts[n] for n in rank.experts(len(layer.experts))
-        ).items():
-            counts.update({(names.ROLES[m.leaf], m.stored): count for m in expert if m.stored})
-        if any(stored.quantized for _, stored in counts):
-            split = (0, 1) if rank.expert_parallel else (rank.number, rank.of)
-            yield from table.expert_rows(name, experts.plan(counts, card, *split), counts)
+    if not layer.experts:
+        yield from table.linear_rows(name, linear_plan(name, layer, card, rank))
         return
+    counts = expert_matrices(layer, rank)
+    if any(stored.quantized for _, stored in counts):
+        split = (0, 1) if rank.expert_parallel else (rank.number, rank.of)
+        yield from table.expert_rows(name, experts.plan(counts, card, *split), counts)
+
+
+def expert_matrices(layer: Layer, rank: Rank) -> Counter[experts.Matrix]:
+    counts: Counter[experts.Matrix] = Counter()
+    own = Counter(layer.experts[number] for number in rank.experts(len(layer.experts)))
+    for expert, count in own.items():
+        counts.update({(names.ROLES[m.leaf], m.stored): count for m in expert if m.stored})
+    return counts
+
+
+def linear_plan(name: str, layer: Layer, card: Card, rank: Rank) -> linear.LinearPlan:
     parent = name.rpartition(".")[0]
     axes = [names.axis(f"{parent}.{module.leaf}") for module in layer.parts]
     parts = [
@@ -145,7 +153,7 @@ def rows(name: str, layer: Layer, card: Card, rank: Rank) -> Iterator[table.Row]
         if module.stored
     ]
     split = (rank.number, rank.of) if axes[0] == "columns" else (0, 1)
-    yield from table.linear_rows(name, linear.plan(parts, card, *split))
+    return linear.plan(parts, card, *split)
 
 
 def _own_rows(stored: Stored, axis: names.Axis | None, rank: Rank) -> int:

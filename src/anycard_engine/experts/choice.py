@@ -12,16 +12,24 @@ from vllm.config import get_current_vllm_config
 from anycard.errors import AnycardError
 from anycard.plan import cards, experts
 from anycard.plan.experts import ExpertsPlan
+from anycard.plan.winners import Shape
 from anycard_engine import host_card
 from anycard_engine.experts import fused, general, rdna3
 from anycard_engine.experts.loading import Experts, count
 from anycard_engine.proof import ledger, trial
+from anycard_engine.race.stored import winner
 
 
-def method_for(
-    layer: Any, local: Experts, dtypes: Mapping[str, torch.dtype], only: str | None = None
+def method_for(layer: Any, local: Experts, dtypes: Mapping[str, torch.dtype]) -> Any:
+    """Plan a layer of experts, and return the method that runs it."""
+    shape = Shape.of_experts(count(local), layer.moe_config.tp_size)
+    return method_on(winner(shape, layer.params_dtype), layer, local, dtypes)
+
+
+def method_on(
+    only: str | None, layer: Any, local: Experts, dtypes: Mapping[str, torch.dtype]
 ) -> Any:
-    """Plan a layer of experts, and return the method that runs it. A trial names its kernel."""
+    """On the kernel called `only` if that takes the layer, and else on ours."""
     moe, card = layer.moe_config, host_card.card()
     if only:
         *others, ours = card.experts

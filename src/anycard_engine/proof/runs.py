@@ -1,7 +1,7 @@
 """Sets a trial up as a model's layer would be, and measures its error."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -35,7 +35,7 @@ class NotChosen(Exception):
 def linear(trial: Trial, device: torch.device) -> Callable[[], float]:
     """Set up, and return what runs the kernel: only that may be held against it."""
     assert trial.gemm
-    _join_alone(device)
+    join_alone(device)
     dtype = getattr(torch, trial.dtype)
     source, weight = _matrix(trial.stored, dtype)
     tuned = None
@@ -55,46 +55,54 @@ def linear(trial: Trial, device: torch.device) -> Callable[[], float]:
     return run
 
 
-def experts(trial: Trial, device: torch.device) -> Callable[[], float]:
-    _join_alone(device)
-    dtype, config = getattr(torch, trial.dtype), get_current_vllm_config()
-    matrices = [
-        {name: _matrix(trial.stored, dtype) for name in loading.ROLES} for _ in range(EXPERTS)
-    ]
-    example = matrices[0]["w1"][0]
+def loaded_experts(
+    experts: Sequence[Mapping[str, Source]],
+    chosen: int,
+    kernel: str | None,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Any:
+    """vLLM's runner, with the weights in and not yet finished. No `kernel` means the default."""
+    first, config = experts[0], get_current_vllm_config()
 
     class OnThisKernel(SymInt4Config):
         def get_quant_method(self, layer: Any, prefix: str) -> Any:
             if not isinstance(layer, RoutedExperts):
                 return None
-            roles = dict.fromkeys(loading.ROLES.values(), (prefix, example.stored))
-            dtypes = {suffix: tensor.dtype for suffix, tensor in example.tensors.items()}
-            return choice.method_for(
-                layer, dict.fromkeys(range(EXPERTS), roles), dtypes, trial.kernel
+            roles = {role: (prefix, first[name].stored) for name, role in loading.ROLES.items()}
+            dtypes = {suffix: tensor.dtype for suffix, tensor in first["w1"].tensors.items()}
+            return choice.method_on(
+                kernel, layer, dict.fromkeys(range(len(experts)), roles), dtypes
             )
 
-    size, prefix = (
-        trial.stored.rows,
-        f"trial{len(config.compilation_config.static_forward_context)}",
-    )
+    down = first["w2"].stored
     with device, set_default_torch_dtype(dtype):
         runner = FusedMoEFactory(
-            EXPERTS,
-            CHOSEN,
-            size,
-            size,
+            *(len(experts), chosen, down.rows, down.columns),
             params_dtype=dtype,
             quant_config=OnThisKernel(),
-            prefix=prefix,
+            prefix=f"trial{len(config.compilation_config.static_forward_context)}",
         )
     layer = runner.routed_experts
-    if layer.quant_method.plan.kernel.name != trial.kernel:
+    if kernel not in (None, layer.quant_method.plan.kernel.name):
         raise NotChosen
-    for expert, named in enumerate(matrices):
-        for name, (source, _) in named.items():
+    for expert, named in enumerate(experts):
+        for name, source in named.items():
             for suffix, tensor in source.tensors.items():
                 inlet = getattr(layer, f"{'w2' if name == 'w2' else 'w13'}_{suffix}")
                 inlet.weight_loader(inlet, tensor, suffix, name, expert)
+    return runner
+
+
+def experts(trial: Trial, device: torch.device) -> Callable[[], float]:
+    join_alone(device)
+    dtype, config, size = getattr(torch, trial.dtype), get_current_vllm_config(), trial.stored.rows
+    matrices = [
+        {name: _matrix(trial.stored, dtype) for name in loading.ROLES} for _ in range(EXPERTS)
+    ]
+    sources = [{name: source for name, (source, _) in named.items()} for named in matrices]
+    runner = loaded_experts(sources, CHOSEN, trial.kernel, dtype, device)
+    layer = runner.routed_experts
 
     def error(count: int) -> float:
         x = torch.randn(count, size).to(dtype)
@@ -118,7 +126,7 @@ def experts(trial: Trial, device: torch.device) -> Callable[[], float]:
 
 
 @cache
-def _join_alone(device: torch.device) -> None:
+def join_alone(device: torch.device) -> None:
     """vLLM's layers ask for their process groups, even on one card."""
     store = f"file://{tempfile.mkdtemp()}/store"  # Our parent removes TMPDIR.
     init_distributed_environment(1, 0, store, device.index or 0, current_platform.dist_backend)

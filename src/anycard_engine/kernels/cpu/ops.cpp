@@ -1,16 +1,11 @@
-// The kernels as torch operators. packed.py is their one caller, and makes their tables.
-#include <ATen/Parallel.h>
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
+// The products as torch operators. packed.py is their one caller, and makes their tables.
 #include <ATen/ops/zeros.h>
-#include <torch/library.h>
 
 #include "schedule.h"
+#include "tensors.h"
 
 namespace anycard {
 namespace {
-
-using at::Tensor;
 
 struct Choice {
   const char* name;
@@ -43,13 +38,6 @@ const Path& path_named(std::string_view name) {
     if (choice.runs_here && name == choice.name) return choice.path;
   }
   TORCH_CHECK(false, "this CPU has no path called ", name);
-}
-
-Float type_of(const Tensor& x) {
-  if (x.scalar_type() == at::kBFloat16) return Float::bfloat16;
-  if (x.scalar_type() == at::kHalf) return Float::float16;
-  TORCH_CHECK(x.scalar_type() == at::kFloat, "cannot multiply ", x.scalar_type());
-  return Float::float32;
 }
 
 std::span<const Matrix> matrices_of(const Tensor& table) {

@@ -25,7 +25,10 @@ void multiply_packed(const Tile& tile) {
   const int lines = tile.lines;
   auto* blocks = reinterpret_cast<const typename A::Block*>(tile.blocks);
   auto* const end = blocks + matrix.blocks() * Tokens;
-  auto* const totals = reinterpret_cast<Floats(*)[2]>(tile.totals);
+  // A large tile's totals stay in memory, which leaves the registers to its sums.
+  constexpr bool kIsSmall = 3 * Tokens <= A::kTokens;
+  Floats in_registers[Tokens][2];
+  auto* const totals = kIsSmall ? in_registers : reinterpret_cast<Floats(*)[2]>(tile.totals);
   UNROLLED for (int t = 0; t < Tokens; ++t) totals[t][0] = totals[t][1] = Floats{};
 
   for (int64_t at = panel * groups * kPanel; blocks < end; at += kPanel) {
@@ -36,7 +39,7 @@ void multiply_packed(const Tile& tile) {
       if (HasZeros) zeros[v] = A::bytes(matrix.zeros + at + v * second_scales) - (1 << (Bits - 1));
     }
     for (int64_t left = matrix.group / kBlock; left && blocks < end; --left, blocks += Tokens) {
-      fetch(ahead, lines);
+      fetch<2 * A::kLanes * kWords * 4 / kLine>(ahead, lines);
       typename A::Sums sums[Tokens][2];
       UNROLLED for (int t = 0; t < Tokens; ++t) UNROLLED for (int v = 0; v < 2; ++v) {
         sums[t][v] = A::template begin<Bits, HasZeros>(blocks[t], zeros[v]);
@@ -57,9 +60,11 @@ void multiply_packed(const Tile& tile) {
         const Floats product = A::template finish<Bits, HasZeros>(sums[t][v], blocks[t], zeros[v]);
         totals[t][v] = A::fma(product, scales[v], totals[t][v]);
       }
-      // The totals stay in memory, which leaves the registers to the sums.
-      asm volatile("" ::: "memory");
+      if (!kIsSmall) asm volatile("" ::: "memory");
     }
+  }
+  UNROLLED for (int t = 0; kIsSmall && t < Tokens; ++t) UNROLLED for (int v = 0; v < 2; ++v) {
+    store(tile.totals + (2 * t + v) * A::kLanes, totals[t][v]);
   }
 }
 

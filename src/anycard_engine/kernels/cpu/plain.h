@@ -52,7 +52,7 @@ struct Plain {
       Floats sums[Tokens][kRowsAtOnce] = {};
       auto* blocks = reinterpret_cast<const float(*)[kBlock]>(tile.blocks);
       for (int64_t column = 0; column < matrix.columns; column += kBlock, blocks += Tokens) {
-        fetch(ahead, lines);
+        fetch<kRowsAtOnce>(ahead, lines);
         UNROLLED for (int part = 0; part < kBlock / kLanes; ++part) {
           const int64_t at = (column + part / 2 * 2 * kLanes) * size_of(Type);
           Floats weights[kRowsAtOnce];

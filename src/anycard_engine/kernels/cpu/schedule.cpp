@@ -9,7 +9,7 @@
 #include <memory>
 #include <vector>
 
-#include "vectors.h"
+#include "rows.h"
 
 namespace anycard {
 namespace {
@@ -70,33 +70,6 @@ struct Plan {
     return std::ranges::upper_bound(passes, unit, {}, &Pass::first_unit)[-1];
   }
 };
-
-void widen(const char* from, Float type, int64_t count, float* to) {
-  const int size = size_of(type);
-  int64_t at = 0;
-  for (; at + 8 <= count; at += 8) store(to + at, Bits256::floats(from + at * size, type));
-  if (at == count) return;
-  char rest[32] = {};
-  std::memcpy(rest, from + at * size, (count - at) * size);
-  const __m256 last = Bits256::floats(rest, type);
-  std::memcpy(to + at, &last, (count - at) * 4);
-}
-
-void narrow(const float* from, Float type, int64_t count, char* to) {
-  if (type == Float::float32) return void(std::memcpy(to, from, count * 4));
-  for (int64_t at = 0; at < count; at += 8) {
-    const __m256 values = load<__m256>(from + at);
-    __m128i halves;
-    if (type == Float::float16) {
-      halves = _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
-    } else {
-      const auto words = __m256i(to_bfloat16(values));
-      halves = _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
-    }
-    if (at + 8 <= count) store(to + at * 2, halves);
-    else std::memcpy(to + at * 2, &halves, (count - at) * 2);
-  }
-}
 
 // `row` and `spare` each hold the plan's widest row.
 void prepare_tile(const Pass& pass, int64_t tile, Float type, char* scratch, float* row, float* spare) {

@@ -79,7 +79,13 @@ INLINE Bits256::Words to_bfloat16(__m256 values) {
 }
 
 // Into the second-level cache: the first has too few buffers to keep memory busy.
+template <int Usual = 0>
 INLINE void fetch(const char*& ahead, int lines) {
+  if (lines == Usual) {
+    UNROLLED for (int line = 0; line < Usual; ++line) _mm_prefetch(ahead + line * kLine, _MM_HINT_T1);
+    ahead += Usual * kLine;
+    return;
+  }
   for (int line = 0; line < lines; ++line, ahead += kLine) _mm_prefetch(ahead, _MM_HINT_T1);
 }
 

@@ -1,0 +1,102 @@
+"""`anycard bench --kernels`: finds a model's shapes in its headers, and has the engine time them."""
+
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from anycard import engines, profiles
+from anycard.bench.traffic import ROUTED_KEYS
+from anycard.check import settings, study, subject
+from anycard.check.config import Config
+from anycard.errors import AnycardError
+from anycard.images import inside, manifest, recipe
+from anycard.launch.invocation import container_caches
+from anycard.plan import cards, model, winners
+from anycard.plan.winners import Shape
+
+FORMAT = 1
+RACE = ("-m", "anycard_engine.race")
+USUAL_CHOSEN = 2  # Experts for a token, where the config has no name for it that we know.
+
+
+def time(name: str, ranks: int | None, named_target: str | None) -> dict[str, Any]:
+    """`name` is a model or a profile."""
+    target, image = inside.target(named_target), manifest.read()
+    platform = image.platform if image else recipe.PLATFORMS[target or "cpu"]
+    asked = json.dumps(question(name, ranks, platform))
+    if target:
+        found = inside.report(target, ["python", *RACE], asked)
+        # `up` gives its containers another cache than compose's volume.
+        file = winners.file_of(container_caches(target) / ".cache/vllm", found["card_id"])
+        winners.add(file, {race["shape"]: race["winner"] for race in found["shapes"]})
+    else:
+        engine = engines.current()
+        command, env = [str(engine.python), *RACE], engine.environment(os.environ)
+        found = inside.printed_json(command, env, asked, "the engine")
+    return {"format": FORMAT, "model": name, **found}
+
+
+def question(name: str, ranks: int | None, platform: str) -> dict[str, Any]:
+    revision, args = None, {}
+    if path := profiles.unless_a_model(name):
+        profile = profiles.load(path, platform)
+        os.environ.update({k: v for k, v in profile.env.items() if k.startswith("HF_")})
+        name, revision, args = profile.model, profile.revision, dict(profile.args)
+    found = subject.load(name, revision)
+    config, method = Config(found.config), args.get("quantization")
+    studied = study.of(found, config, str(method) if method else None)
+    if fault := next((f for f in studied.findings if f.severity == "error"), None):
+        raise AnycardError(fault.message, fault.fix)
+    ranks = ranks or settings.whole(args, "tensor-parallel-size") or 1
+    if ranks > settings.MAX_RANKS:
+        raise AnycardError(f"{ranks} cards are too many", f"The limit is {settings.MAX_RANKS}.")
+    shapes = dict.fromkeys(_shapes(studied, ranks, args.get("enable-expert-parallel") is True))
+    if not shapes:
+        raise AnycardError(
+            f"{name} has no integer-quantized layer, so there is no kernel to choose",
+            "Name a GPTQ, AWQ, compressed-tensors or AutoRound model, or a sym_int4 profile.",
+        )
+    return {
+        "shapes": [shape.as_json() for shape in shapes],
+        "dtype": _dtype(str(args.get("dtype", "auto")), config),
+        "chosen": config.number(*ROUTED_KEYS) or USUAL_CHOSEN,
+    }
+
+
+def _shapes(studied: study.Study, ranks: int, expert_parallel: bool) -> Iterator[Shape]:
+    """The first rank's. They are the same on any card."""
+    card = cards.card("cpu")
+    for entry in studied.inventory.entries:
+        if entry.place == "draft" or not model.is_lowered(entry.layer):
+            continue
+        rank = model.Rank(0, ranks, studied.config.attention(entry.number or 0)[0], expert_parallel)
+        if not entry.layer.experts:
+            runs = model.linear_plan(entry.name, entry.layer, card, rank).runs
+            yield from (Shape.of(r.stored, r.gemm.shard) for r in runs if r.stored.quantized)
+        elif matrices := model.expert_matrices(entry.layer, rank):
+            yield from filter(None, [Shape.of_experts(matrices, 1 if expert_parallel else ranks)])
+
+
+def _dtype(option: str, config: Config) -> str:
+    """As vLLM settles it: `auto` runs a float32 checkpoint in the card's first choice."""
+    if option != "auto":
+        return {"half": "float16", "float": "float32"}.get(option, option)
+    places = (config.whole, config.text)
+    stated = [place.get(key) for place in places for key in ("dtype", "torch_dtype")]
+    return "float16" if next(filter(None, stated), None) == "float16" else "bfloat16"
+
+
+def summary(found: dict[str, Any]) -> str:
+    heads = "".join(f"{f'{count} token' + 's' * (count > 1):>14}" for count in found["tokens"])
+    lines = [f"{found['card']['card']}, microseconds for a call", f"{'':26}{heads}"]
+    for race in found["shapes"]:
+        lines.append(race["shape"])
+        for kernel, times in race["microseconds"].items():
+            mark = "  winner" * (kernel == race["winner"])
+            lines.append(f"  {kernel:24}{''.join(f'{taken:14,.1f}' for taken in times)}{mark}")
+    changed = sum(race["winner"] != race["default"] for race in found["shapes"])
+    if found["faulty"]:
+        lines.append(f"Left out as faulty: {', '.join(found['faulty'])}. See `anycard verify`.")
+    lines.append(f"{changed} of {len(found['shapes'])} shapes change kernel at the next start.")
+    return "\n".join(lines)

@@ -1,0 +1,103 @@
+"""The small operators of a CPU's step, against the code that they stand in for."""
+
+import inspect
+
+import pytest
+import torch
+from torch import nn
+from transformers.models.cohere import modeling_cohere
+from transformers.models.llama import modeling_llama
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+
+from anycard_engine import cpu_step
+from anycard_engine.kernels import packed
+
+pytestmark = pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str
+)
+
+
+@pytest.fixture(autouse=True)
+def in_vllm():
+    torch.manual_seed(0)
+    packed.library()
+    with set_current_vllm_config(VllmConfig()):
+        yield
+
+
+def swapped(layer):
+    stock = layer._forward_method
+    cpu_step.use_our_kernels(layer, is_compiled=False)
+    return layer._forward_method != stock
+
+
+def assert_rounded(got, right):
+    """As near as the type allows to what float32 gives."""
+    precision = max(torch.finfo(got.dtype).eps, 2e-6)
+    torch.testing.assert_close(got.float(), right, rtol=precision, atol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(1, 2048), (3, 5, 77), (300, 512), (0, 64)])
+def test_norms(dtype, shape):
+    layer, exact = RMSNorm(shape[-1], 1e-5, dtype=dtype), RMSNorm(shape[-1], 1e-5)
+    exact.weight.data = layer.weight.data.normal_().float()
+    assert swapped(layer)
+    x, residual = torch.randn(*shape, 2).to(dtype).unbind(-1)
+    x[:1, ..., 0] = torch.nan  # It must stay in its own row.
+    assert_rounded(layer(x), exact.forward_native(x.float()))
+    right = exact.forward_native(x.float(), residual.float())
+    for got, wanted in zip(layer(x, residual), right, strict=True):
+        assert_rounded(got, wanted)
+
+
+def test_other_norms_keep_their_own_code(dtype):
+    class Doubled(RMSNorm):
+        def forward_native(self, x, residual=None):
+            return 2 * super().forward_native(x)
+
+    others = Doubled(64, dtype=dtype), GemmaRMSNorm(64), RMSNorm(64, var_hidden_size=32)
+    assert not any(map(swapped, others))
+    wider = RMSNorm(64, dtype=torch.float64)
+    assert swapped(wider)
+    x = torch.randn(2, 64).to(dtype)
+    assert torch.equal(wider(x), wider.forward_native(x))
+
+
+@pytest.mark.parametrize("shape", [(1, 16384), (2, 3, 26), (200, 512), (0, 8)])
+def test_swiglu(dtype, shape):
+    layer = SiluAndMul()
+    assert swapped(layer)
+    x = (torch.randn(shape) * 8).to(dtype)
+    x[..., :4] = torch.tensor([200, -200, 0, torch.nan])
+    assert_rounded(layer(x), layer.forward_native(x.float()))
+
+
+def test_the_rotary_embedding_of_transformers(dtype):
+    theirs = modeling_llama.apply_rotary_pos_emb
+    ours = cpu_step.rotary_like(theirs)
+    fused = torch.randn(1, 90, 12, 64).to(dtype).transpose(1, 2)
+    given = [fused[:, :8], fused[:, 8:10], *torch.randn(2, 1, 90, 64).to(dtype)]
+    for got, right in zip(ours(*given), theirs(*(one.float() for one in given)), strict=True):
+        assert got.transpose(1, 2).is_contiguous()
+        assert_rounded(got, right)
+    by_token = [given[0].transpose(1, 2), given[1].transpose(1, 2), *given[2:]]
+    assert torch.equal(ours(*by_token, unsqueeze_dim=2)[0], theirs(*by_token, unsqueeze_dim=2)[0])
+    assert (
+        cpu_step.rotary_like(modeling_cohere.apply_rotary_pos_emb) is None
+    )  # It pairs neighbours.
+
+
+def test_only_the_layer_gets_our_rotary_embedding(dtype):
+    config = modeling_llama.LlamaConfig(hidden_size=64, num_attention_heads=2)
+    config._attn_implementation = "eager"
+    layer, theirs = modeling_llama.LlamaAttention(config, 0), modeling_llama.apply_rotary_pos_emb
+    layer.forward = inspect.unwrap(type(layer).forward).__get__(layer)  # As vLLM rewrites it.
+    given = torch.randn(1, 5, 64).to(dtype), tuple(torch.rand(2, 1, 5, 32).to(dtype)), None
+    with torch.no_grad():
+        before = layer.to(dtype)(*given)[0]
+        cpu_step.use_our_kernels(nn.ModuleList([layer]), is_compiled=False)
+        torch.testing.assert_close(layer(*given)[0], before, atol=0.02, rtol=0)
+    assert layer.forward.__func__.__globals__[cpu_step.ROTARY] is cpu_step.rotary_like(theirs)
+    assert modeling_llama.apply_rotary_pos_emb is theirs
