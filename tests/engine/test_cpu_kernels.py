@@ -139,7 +139,7 @@ def test_experts_each_keep_their_own_layout(path, tokens, per_pair):
         [matrix(40, 96, bits, symmetric, torch.half, ordered=ordered) for _ in range(2)]
         for bits, symmetric, ordered in layouts
     ]
-    ids = torch.randint(-1, 4, (tokens, 3))
+    ids = torch.randint(-1, 4, (tokens, 3), dtype=torch.int32)  # As an expert map gives them.
     x = torch.randn(tokens * (3 if per_pair else 1), 96).half()
     got = packed.Experts([[weights for weights, _ in expert] for expert in experts])(x, ids)
     for pair, expert in enumerate(ids.flatten().tolist()):

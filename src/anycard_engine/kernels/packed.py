@@ -126,5 +126,5 @@ class Experts(_Table):
 
     def __call__(self, x: Tensor, ids: Tensor) -> Tensor:
         """A row for each id; zeros where it is -1. `x` has a row for each token or for each id."""
-        out: Tensor = self._op(self._checked(x), ids, self._table, self._outputs, self._path)
+        out: Tensor = self._op(self._checked(x), ids.long(), self._table, self._outputs, self._path)
         return out
