@@ -35,6 +35,7 @@ MORE = [
     (32, FP16, 4, 128, False, 14336, "linear"),
     (64, FP16, 4, 48, True, 2888, "linear"),
     (2048, BF16, 4, 128, True, 4096, "act-order"),
+    (2048, FP16, 8, 48, True, 2888, "experts"),
     (2048, BF16, 8, 128, True, 4096, "linear"),
 ]
 ALL = [

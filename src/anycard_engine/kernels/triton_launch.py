@@ -111,7 +111,7 @@ def _tile(tiles: Tiles, tokens: int, weights: Weights) -> Tile:
     tile = next((tile for tile in tiles.matrix if tile.tokens >= tokens), tiles.matrix[-1])
     run = weights.run(tile.columns)
     if run < 16:
-        return Tile(min(tile.tokens, 64), 64, 32, 4, 2)
+        return Tile(min(tile.tokens, 64), 64, 32, 4, 1)
     return tile if weights.bits == 4 and run > 16 else tile._replace(columns=min(tile.columns, 64))
 
 
