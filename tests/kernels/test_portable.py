@@ -10,7 +10,8 @@ from anycard_engine.packing import pack
 # A few roundings of the type.
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 1e-2, torch.float32: 2e-3}
 HALVES = [torch.float16, torch.bfloat16]
-CARDS = sorted({repr(TILES[name]): name for name in TILES}.values())  # One of each that differs.
+# One of each that differs. The interpreter's are far too large to compile.
+CARDS = sorted({repr(TILES[name]): name for name in TILES if name != "interpreter"}.values())
 
 
 @pytest.fixture(autouse=True)
