@@ -1,6 +1,5 @@
 """Makes this process believe in a GPU. vLLM's own platform class does the choosing."""
 
-import contextlib
 import importlib
 import os
 import sys
@@ -53,11 +52,6 @@ def install(card):
     from rehearsal import reference_kernels
 
     reference_kernels.define(card)
-    with contextlib.suppress(ImportError):  # The baseline has no plugin.
-        from anycard_engine.kernels import portable
-
-        # The interpreter's time goes by the tile. tests/kernels runs the real sizes.
-        portable.BLOCK_K, portable.block_rows = 256, lambda _: 512
 
 
 def _activate_triton():

@@ -44,8 +44,8 @@ def served(_folder, model, count, path=""):
     ]
 
 
-@torch.no_grad()
 def dequantized(_folder, model, count):
+    torch.set_grad_enabled(False)
     reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32")
     for layer in reference.model.layers.modules():
         if isinstance(layer, torch.nn.Linear):
