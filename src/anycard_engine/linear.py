@@ -63,7 +63,9 @@ class LoweredLinearMethod(LinearMethodBase, inlets.Lowered):  # type: ignore[mis
             lambda gemm: host_card.accepts(gemm, params_dtype),
             lambda matrix, shard: winner(Shape.of(matrix, shard), params_dtype),
         )
-        products = [Product(run.gemm, params_dtype, run.stored.act_order) for run in self.plan.runs]
+        products = [
+            Product(run.gemm, params_dtype, run.stored.gathered_columns) for run in self.plan.runs
+        ]
         layer.products = nn.ModuleList(products)
         runs = zip(self.plan.runs, products, strict=True)
         self.plan = replace(self.plan, runs=tuple(replace(run, gemm=p.gemm) for run, p in runs))

@@ -51,12 +51,13 @@ class AuditedLoader(DefaultModelLoader):  # type: ignore[misc]
         layers = lowered_layers(model)
         if layers:
             rows = self._report(layers)
+            path = None
             if any(row.kernel.endswith(PACKED_KERNEL) for row in rows):
-                logger.info_once("%s runs on %s.", PACKED_KERNEL, packed.chosen_path())
+                logger.info_once("%s runs on %s.", PACKED_KERNEL, path := packed.chosen_path())
                 is_compiled = vllm_config.compilation_config.mode != CompilationMode.NONE
                 cpu_step.use_our_kernels(model, is_compiled)
             # vLLM's compile cache is keyed by this, and knows nothing else of our plan.
-            plans = repr([layer.quant_method.table_rows(name) for name, layer in layers.items()])
+            plans = repr((rows, path))
             if isinstance(vllm_config.additional_config, dict):
                 key = f"anycard_{'draft_' * self._is_draft}plan"
                 vllm_config.additional_config[key] = hashlib.sha256(plans.encode()).hexdigest()
@@ -69,7 +70,7 @@ class AuditedLoader(DefaultModelLoader):  # type: ignore[misc]
             for row in layer.quant_method.table_rows(name.removesuffix(".routed_experts"))
         ]
         logger.info_once("Quantized layers on this rank:\n%s", table.render(rows))
-        untimed = [row for row in rows if row.kernel not in stored.followed]
+        untimed = [row for row in rows if not row.timed and row.kernel not in stored.timed_experts]
         for warning in fallbacks.warnings(untimed, host_card.card(), ledger.distrusted):
             logger.warning_once(warning, scope="process")  # Ranks may hold different layers.
         for found, modules in (

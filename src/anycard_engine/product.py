@@ -29,18 +29,23 @@ class Product(nn.Module):
     zeros: Tensor | None
     gather: Tensor | None
 
-    def __init__(self, gemm: Gemm, dtype: torch.dtype, act_order: bool, kernel: Any = None) -> None:
-        """`kernel` is one of vLLM's classes; left out, it is the best on this card."""
+    def __init__(
+        self, gemm: Gemm, dtype: torch.dtype, gathers: int = 0, kernel: Any = None
+    ) -> None:
+        """With act-order, `gathers` is the number of inputs that the columns are drawn from.
+
+        `kernel` is one of vLLM's classes; left out, it is the best on this card.
+        """
         super().__init__()
         self.gemm = gemm
         self.bias = None  # vLLM's kernels look for one. Ours is added afterwards.
         register(self, Buffers.allocate(gemm, dtype))
-        gather = torch.zeros(gemm.columns, dtype=torch.int32) if act_order else None
+        gather = torch.zeros(gemm.columns, dtype=torch.int32) if gathers else None
         self.register_buffer("gather", gather, persistent=False)
         self.tuned: Any = None
         self.ours = tiles.linear
         self.matrix: packed.Matrix | None = None  # Once it is laid out for our CPU kernel.
-        self._inputs = gemm.shard.columns
+        self._inputs = gathers or gemm.shard.columns
         if gemm.kernel not in host_card.OUR_KERNELS:
             kernel = kernel or host_card.best_kernel(gemm, dtype)
             self.tuned = kernel(host_card.kernel_config(gemm, dtype), *NAMES)
@@ -56,7 +61,6 @@ class Product(nn.Module):
         rewrite.write(buffers, source, self.gemm, rows)
         if self.gather is not None:
             self.gather.copy_(rewrite.input_columns(source, self.gemm))
-            self._inputs = source.stored.columns
 
     def finish(self) -> None:
         if self.gemm.kernel == PACKED_KERNEL:

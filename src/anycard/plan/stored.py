@@ -41,6 +41,10 @@ class Stored:
         return cls("sym_int4", rows, columns, 4, min(SYM_INT4_GROUP, columns))
 
     @property
+    def gathered_columns(self) -> int:
+        return self.columns if self.act_order else 0
+
+    @property
     def quantized(self) -> bool:
         return self.packing != "plain"
 

@@ -22,6 +22,7 @@ class Row:
     bytes: int
     stored_bytes: int  # What the same weights take in the checkpoint.
     beside: int = 0  # What the kernel keeps with them.
+    timed: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def linear_rows(layer: str, plan: LinearPlan) -> Iterator[Row]:
         rewrites += ["unfuse"] * (len(plan.runs) > 1)
         fair = round(gemm.fair_bytes(stored, found.shard, stored.bits)) if stored.quantized else 0
         sizes = found.bytes, fair or found.bytes, _beside(found, stored.act_order)
-        yield Row(layer, str(stored), tuple(rewrites), found.kernel, *sizes)
+        yield Row(layer, str(stored), tuple(rewrites), found.kernel, *sizes, found.timed)
 
 
 def expert_rows(layer: str, plan: ExpertsPlan, counts: Mapping[Matrix, int]) -> Iterator[Row]:

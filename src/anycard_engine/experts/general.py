@@ -79,7 +79,7 @@ class LoopedExperts(_GeneralExperts):
         layer.products = nn.ModuleDict(
             {
                 f"{role}{expert}": Product(
-                    self.plan.gemms[role, stored], dtype, stored.act_order and role != "down"
+                    self.plan.gemms[role, stored], dtype, stored.gathered_columns * (role != "down")
                 )
                 for expert, matrices in self.local.items()
                 for role, (_, stored) in matrices.items()

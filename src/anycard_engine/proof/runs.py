@@ -44,7 +44,7 @@ def linear(trial: Trial, device: torch.device) -> Callable[[], float]:
         if tuned is None:
             raise NotChosen
     with device, set_default_torch_dtype(dtype):
-        product = Product(trial.gemm, dtype, trial.stored.act_order, tuned)
+        product = Product(trial.gemm, dtype, trial.stored.gathered_columns, tuned)
     product.write(source, torch.arange(len(weight)))
 
     def run() -> float:

@@ -44,7 +44,7 @@ def of_linear(
         copies: list[Product] = []
         for _ in range(min(ceil_div(LAP_BYTES, plan.bytes), MOST_COPIES)):
             with device, set_default_torch_dtype(dtype):
-                product = Product(plan, dtype, act_order=False)
+                product = Product(plan, dtype)
             if product.gemm.kernel in entered:
                 break
             product.write(source, torch.arange(shape.rows))

@@ -12,7 +12,7 @@ from anycard.plan import winners
 from anycard_engine.proof import identity
 
 logger = init_logger("vllm.anycard")
-followed: set[str] = set()  # The kernels that won a shape of this model.
+timed_experts: set[str] = set()  # The kernels that won this model's experts.
 
 
 def file() -> Path:
@@ -25,7 +25,7 @@ def file() -> Path:
 def winner(shape: winners.Shape | None, dtype: object) -> str | None:
     kernel = _winners().get(shape.key(dtype)) if shape else None
     if kernel:
-        followed.add(kernel)
+        timed_experts.update([kernel] if shape and shape.experts else [])
         logger.info_once("Timed on this card: %s is fastest for %s.", kernel, str(shape))
     return kernel
 
