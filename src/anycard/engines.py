@@ -15,7 +15,7 @@ class Installed:
         return [sys.executable, "-P", "-m", "anycard_engine", *arguments]
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
-        return {**engine.NO_TELEMETRY, **base}
+        return {**engine.SAFE_ENV, **base}
 
 
 def current(*, baseline: bool = False, for_tests: bool = False) -> engine.Engine | Installed:

@@ -11,6 +11,7 @@ import yaml
 from anycard import hardware, options, yaml_nodes
 from anycard.errors import AnycardError, suggest
 from anycard.resources import CONFIGS
+from anycard.sharing import exposure
 from anycard.yaml_nodes import error_at
 
 DEFAULT = "smollm2-360m"
@@ -149,6 +150,10 @@ def _settings(
         for name, (key, node) in yaml_nodes.entries(fields["env"], "`env`", _variable).items():
             if not re.fullmatch(ENV_NAME, name):
                 raise error_at(key, "this is not a variable's name", "Write `NAME: value`.")
+            if name in exposure.FROM_THE_STARTER:
+                raise error_at(
+                    key, f"a profile cannot set {name}", "Whoever starts the container does."
+                )
             env[name] = _env_value(name, node)
     return args, env
 

@@ -1,27 +1,30 @@
-"""Runs the engine in the foreground, and says when it answers or why it failed."""
+"""Runs the engine in the foreground, restarts it, and says when it answers or why it failed."""
 
-import ctypes
 import errno
 import json
-import os
+import math
 import signal
 import socket
 import subprocess
+import threading
 import time
 import urllib.request
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from http.client import HTTPException
+from pathlib import Path
 from typing import Any
 
 from anycard.errors import AnycardError
-from anycard.explain import transcript
 from anycard.launch import signals
 from anycard.process import say
+from anycard.sharing import limits
+from anycard.sharing.exposure import RESTART_POLICY
+from anycard.supervision.policy import Policy
+from anycard.supervision.run import RESTARTS, Run
 
 FIRST_PROMPT = "The capital of France is"
-PR_SET_PDEATHSIG = 1
 STOP_S = 10
 
 
@@ -54,67 +57,92 @@ def free_address(host: str, port: str) -> Address:
     return Address(host, int(port))
 
 
-def run(command: Sequence[str], env: Mapping[str, str], address: Address, drain_s: int = 0) -> int:
-    """Serve until the engine ends or we are told to stop; return the exit status.
+def run(
+    command: Sequence[str],
+    env: Mapping[str, str],
+    address: Address,
+    drain_s: int = 0,
+    head: tuple[str, int] | None = None,
+) -> int:
+    """Serve until we are told to stop or a restart is no use; return the exit status.
 
-    `drain_s` is how long the engine lets its requests finish after a stop.
+    `drain_s` is how long the engine lets its requests finish after a stop. With a `head`, this
+    host follows that one, and has no server of its own.
     """
-    libc = ctypes.CDLL(None)
-    # Through a pipe, the engine would hold its output back and drop its colours.
-    as_on_a_terminal = {"PYTHONUNBUFFERED": "1"}
-    if os.isatty(1):
-        as_on_a_terminal["VLLM_LOGGING_COLOR"] = "1"
-    engine = subprocess.Popen(
-        command,
-        env=as_on_a_terminal | dict(env),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT if os.path.sameopenfile(1, 2) else subprocess.PIPE,
-        start_new_session=True,  # So Ctrl-C reaches the engine once, through us.
-        preexec_fn=lambda: libc.prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
-    )
-    said = transcript.Transcript({1: engine.stdout, 2: engine.stderr})
-    stopper = _Stopper(engine, max(drain_s, 0) + STOP_S)
+    is_revived = env.get(RESTART_POLICY) in ("always", "unless-stopped")
+    # Such a container remembers having served, as after a reboot. Its hostname is its id.
+    served = Path.home() / f".served-{socket.gethostname()}"
+    stopper = _Stopper(max(drain_s, 0) + STOP_S)
+    policy = Policy(has_served=is_revived and served.exists())
+    # The server deals with a hung engine, and we with a hung server.
+    silence_s = 2 * limits.read(env).hang_s
     with signals.handled(stopper.ask):
-        _announce(engine, address, env.get("VLLM_API_KEY"))
-        status = engine.wait()
-        said.drain()
+        while not stopper.asked:
+            engine = Run(command, {**env, RESTARTS: str(policy.restarts)})
+            stopper.watch(engine.process)
+            if head:
+                engine.follow(head)
+            else:
+                announcing = (engine, address, env.get("VLLM_API_KEY"))
+                threading.Thread(target=_announce, args=announcing, daemon=True).start()
+            served_s = engine.wait(silence_s, served.touch if is_revived else lambda: None)
+            status = engine.process.returncode
+            is_clean = status in (0, -signal.SIGTERM)
+            if stopper.asked or (is_clean and served_s is None and not policy.has_served):
+                signal.alarm(0)
+                return int(not (is_clean or stopper.forced))
+            if reason := policy.verdict(served_s):
+                engine.said.explain(status)
+                if policy.has_served:
+                    say(f"the engine is not started again: {reason}. Mend the cause above.")
+                if policy.has_served and is_revived:  # An exit would begin the tries again.
+                    say("the container stays up, unhealthy, until you stop or restart it")
+                    stopper.sleep(math.inf)
+                return 1
+            say(f"the engine ended, so it is started again (restart {policy.restarts})")
+            stopper.sleep(policy.pause_s)
     signal.alarm(0)
-    if status in (0, -signal.SIGTERM) or stopper.forced:
-        return 0
-    if not stopper.asked:
-        said.explain(status)
-    return 1
+    return 0
 
 
 @dataclass
 class _Stopper:
     """Signal handlers. They take no lock, since one signal can arrive inside another's handler."""
 
-    engine: subprocess.Popen[bytes]
     limit_s: int
+    engine: subprocess.Popen[bytes] | None = None
     asked: bool = False
     forced: bool = False
+
+    def watch(self, engine: subprocess.Popen[bytes]) -> None:
+        self.engine = engine
+        if self.asked:  # While it was being started.
+            self.force()
 
     def ask(self, number: int, _frame: object) -> None:
         if not self.asked:
             self.asked = True
             signal.signal(signal.SIGALRM, self.force)
             signal.alarm(min(self.limit_s, 2**31 - 1))
-            self.engine.terminate()
+            if self.engine:
+                self.engine.terminate()
         elif number == signal.SIGINT:  # `make` repeats a SIGTERM; only a person repeats Ctrl-C.
             self.force()
 
     def force(self, *_: object) -> None:
-        """vLLM aborts the requests in flight, then waits for ever for their clients to leave."""
         self.forced = True
-        self.engine.kill()
-        with suppress(ProcessLookupError):  # This spares the process that frees shared memory.
-            os.killpg(self.engine.pid, signal.SIGTERM)
+        if self.engine:
+            self.engine.kill()
+
+    def sleep(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self.asked and time.monotonic() < deadline:
+            time.sleep(0.2)
 
 
-def _announce(engine: subprocess.Popen[bytes], address: Address, key: str | None) -> None:
+def _announce(engine: Run, address: Address, key: str | None) -> None:
     started = time.monotonic()
-    while engine.poll() is None:
+    while engine.process.returncode is None:
         try:
             model = _request(f"{address.url}/v1/models", key)["data"][0]["id"]
         except (OSError, HTTPException, ValueError, LookupError):

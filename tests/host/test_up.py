@@ -266,9 +266,20 @@ def test_secrets_are_passed_on_and_never_written(up, model, tmp_path):
 
 def test_only_a_flag_opens_the_port_to_the_network(up, model, tmp_path):
     (tmp_path / "p.yaml").write_text(f"model: {model()}\nargs: {{host: 0.0.0.0}}")
-    assert "ports" not in up("p.yaml").service
-    run = up("p.yaml", "--host", "0.0.0.0", "--port", port := str(free_port()))
-    assert run.service["ports"] == [f"0.0.0.0:{port}:8000"] and "Set VLLM_API_KEY" in run.err
+    assert "BIND=127.0.0.1 " in up("p.yaml").out
+    with pytest.raises(AnycardError, match="with no key, anyone"):
+        up("p.yaml", "--host", "0.0.0.0", "--force")
+    os.environ["ANYCARD_ALLOW_UNAUTHENTICATED"] = "yes"
+    run = up("p.yaml", "--host", "0.0.0.0")
+    assert "BIND=0.0.0.0 " in run.out and "Set VLLM_API_KEY" in run.err
+
+
+def test_a_key_from_a_file_is_mounted_and_not_passed(up, model, tmp_path):
+    (tmp_path / "key").write_text("from-a-file\n")
+    os.environ["VLLM_API_KEY_FILE"] = "key"
+    run = up(model(), "--host", "0.0.0.0")
+    assert f"VLLM_API_KEY_FILE={tmp_path}/key " in run.out
+    assert "from-a-file" not in run.out + run.err and "anyone" not in run.err
 
 
 def test_the_files_that_it_names_are_mounted_read_only(up, model, tmp_path):

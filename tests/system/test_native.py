@@ -80,10 +80,10 @@ def test_an_installed_copy_serves_outside_the_checkout(kind, tmp_path):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     subprocess.run([tmp_path / "venv/bin/pip", "install", "-q", source], env=user_env(), check=True)
     port = free_port()
-    command = [tmp_path / "venv/bin/anycard", "serve", "--port", str(port)]
+    command = [tmp_path / "venv/bin/anycard", "serve", f"--port={port}", "--shutdown-timeout=1"]
     with serving(command, port, tmp_path / "log", cwd=tmp_path) as url:
         answer = requests.post(f"{url}/v1/completions", json=PROMPT, timeout=300).json()
-        # A client that is still listening must not hold up the stop.
+        # A client that is still listening must not hold the stop up past its limit.
         endless = PROMPT | {"max_tokens": 4000, "ignore_eos": True, "stream": True}
         stream = requests.post(f"{url}/v1/completions", json=endless, stream=True, timeout=300)
     stream.close()

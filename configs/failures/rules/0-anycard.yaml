@@ -1,4 +1,4 @@
-# Our own refusals already hold a cause and a fix, so these rules only give them a code.
+# Our own messages. A refusal already holds a cause and a fix, so its rule only gives it a code.
 
 - &refusal
   code: bad-shard
@@ -75,3 +75,16 @@
       examples:
         - 'anycard: LoRA cannot run on model.layers.0.mlp.experts, whose experts use Tiles. Drop --enable-lora, or merge the adapter.'
         - 'anycard: the anycard plugin did not load, and quantized models can give wrong output without it. If VLLM_PLUGINS is set, add anycard to it; otherwise reinstall anycard.'
+
+- code: engine-hung
+  mended: not
+  anycard: It kills a hung engine, and starts another.
+  source: src/anycard_engine/front/health.py and src/anycard/supervision/run.py
+  fix:
+    - On a GPU, look for a reset in `dmesg`, and run `anycard verify`.
+    - If it was only slow, as on a machine that swaps, raise ANYCARD_HANG_S.
+  rules:
+    - id: own-hung-engine
+      match: ['(?:The engine has run no step|the API server has been silent) for \d+ s, so it is killed']
+      message: [The engine stopped answering.]
+      examples: ['The engine has run no step for 46 s, so it is killed.']

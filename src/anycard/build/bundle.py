@@ -9,10 +9,14 @@ from pathlib import Path
 
 from anycard.build import cache, engine
 
-HEALTH_PROBE = (
-    "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/health');"
-    " raise SystemExit(c.getresponse().status != 200)"
-)
+# A node that follows another has no server to ask. On the host's network, the address is the user's.
+HEALTH_PROBE = """\
+import http.client, os
+if not int(os.environ.get("NODE_RANK") or 0):
+    server = http.client.HTTPConnection(os.environ.get("ANYCARD_HEALTH_AT") or "127.0.0.1:8000")
+    server.request("GET", "/health")
+    raise SystemExit(server.getresponse().status != 200)
+"""
 BUILD_ONLY = ("include", "share/man", "share/doc", "share/info", "conda-meta")
 
 

@@ -11,9 +11,10 @@ from anycard.resources import PACKAGE
 
 LAYOUT_VERSION = 1  # Raise it when this module lays out the same inputs differently.
 NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-# A user's own value wins over each of these.
+# A user's own value wins over each of these. A redirect could leave the allowed media domains.
+SAFE_ENV = {**NO_TELEMETRY, "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0"}
 DEFAULT_ENV = {
-    **NO_TELEMETRY,
+    **SAFE_ENV,
     # Inductor needs a C++ compiler at run time, and minutes at each first start.
     "TORCH_COMPILE_DISABLE": "1",
     # On AMX, vLLM would otherwise round an int4 layer's inputs with one scale for a whole token.

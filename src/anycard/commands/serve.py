@@ -7,6 +7,7 @@ from anycard import engines, hub, profiles, server
 from anycard.build import isa
 from anycard.images import manifest, preflight
 from anycard.process import say
+from anycard.sharing import credentials, exposure, limits, nodes
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
@@ -18,6 +19,14 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     )
     parser.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
     parser.add_argument("--port", help="the port to listen on (default: 8000)")
+    parser.add_argument(
+        "--shutdown-timeout",
+        metavar="S",
+        help=f"for requests in flight at a stop (default: the profile's, else {limits.DRAIN_S})",
+    )
+    add = parser.add_argument_group("for a profile with nnodes").add_argument
+    add("--node-rank", metavar="N", default=os.environ.get("NODE_RANK"), help="default: $NODE_RANK")
+    add("--head", metavar="HOST", default=os.environ.get("HEAD"), help="node 0 (default: $HEAD)")
     args = parser.parse_args(argv)
 
     # Every refusal comes before the build and the download, which take minutes.
@@ -32,16 +41,25 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         say(
             f"warning: this profile was written for TARGET={profile.target}, and this is {platform}"
         )
-    address = server.free_address(
-        args.host or profile.text("host") or "127.0.0.1",
-        args.port or profile.text("port") or "8000",
+    if args.shutdown_timeout:
+        profile = profile.with_args(**{"shutdown-timeout": args.shutdown_timeout})
+    drain_s = limits.drain_s(profile)
+    node = nodes.place(
+        profile.with_args(**{"shutdown-timeout": str(drain_s)}), args.node_rank, args.head
     )
-    profile = profile.with_args(host=address.host, port=str(address.port))
-    os.environ.update(profile.env)
+    os.environ.update(node.profile.env)
+    credentials.load()  # The profile may name their files.
+    limits.read(os.environ)
+    host = args.host or profile.text("host") or "127.0.0.1"
+    address = server.Address(host, 0)
+    if not node.head:
+        if not profile.args.get("uds"):
+            exposure.require_safe(host)
+        address = server.free_address(host, args.port or profile.text("port") or "8000")
+    profile = node.profile.with_args(host=address.host, port=str(address.port))
     if not hub.check_model(profile.model, profile.revision, profile.text("download-dir")):
         os.environ["HF_HUB_OFFLINE"] = "1"
 
     built = engines.current()
     command = built.vllm_command(profile.serve_arguments())
-    drain_s = int(profile.text("shutdown-timeout") or 0)
-    return server.run(command, built.environment(os.environ), address, drain_s)
+    return server.run(command, built.environment(os.environ), address, drain_s, node.head)

@@ -12,6 +12,7 @@ from anycard.importing import flags
 from anycard.launch import seating, signals
 from anycard.launch.request import Request
 from anycard.process import say
+from anycard.sharing import credentials, exposure
 
 USAGE = "%(prog)s [MODEL|PROFILE] [options] [vLLM's flags]"
 EPILOG = """MODEL is a hub name, a hub URL or a folder. Any of vLLM's own flags may follow, such as
@@ -24,9 +25,9 @@ def main(parser: argparse.ArgumentParser, argv: list[str], root: Path = Path("/"
     platform, engine = _platform(request, root)
     profile = request.profile(platform)
     # The hub's library reads its settings as it is imported.
-    os.environ.update(
-        {n: v for n, v in profile.env.items() if n.startswith(("HF_", "VLLM_API_KEY"))}
-    )
+    for_us = ("HF_", credentials.KEY, exposure.CONSENT)
+    os.environ.update({n: v for n, v in profile.env.items() if n.startswith(for_us)})
+    credentials.load()
     if folder := profile.text("download-dir"):
         os.environ["HF_HUB_CACHE"] = str(Path(folder).expanduser().absolute())
     from anycard.launch import up

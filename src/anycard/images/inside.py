@@ -12,6 +12,7 @@ from anycard.errors import AnycardError
 from anycard.host import detect, machine
 from anycard.images import build, dotenv, manifest, recipe
 from anycard.process import run
+from anycard.sharing import credentials
 
 
 def target(named: str | None) -> str | None:
@@ -35,6 +36,10 @@ def report(image: str, arguments: Sequence[str], given: str = "") -> dict[str, A
     run([engine, "image", "inspect", f"anycard:{image}"], fix=fix)
     compose = [engine, "compose", "--file", str(resources.COMPOSE_FILE), "run", "--rm", "-T"]
     env = os.environ | dotenv.host_values(image) | {"CONTAINER_ENGINE": engine}
+    # It needs no secret, and may not read their files. Empty, so that `.env` adds none either.
+    env |= dict.fromkeys(
+        (*credentials.NAMES, *map(credentials.file_variable, credentials.NAMES)), ""
+    )
     return printed_json([*compose, "server", *arguments], env, given, "the container")
 
 

@@ -7,6 +7,7 @@ from anycard import options, profiles, redaction
 from anycard.importing import holes, mounts, secrets
 from anycard.importing.flags import Flag
 from anycard.importing.launch import Launch, Reading
+from anycard.sharing import exposure
 
 _LIBRARIES = re.compile(
     r"(VLLM|HF|HUGGING_?FACE|TRANSFORMERS|TOKENIZERS|SAFETENSORS|(PY)?TORCH\w*?|TRITON|OMP|MKL|RAY"
@@ -77,6 +78,8 @@ def _unfit(name: str, value: str, launch: Launch, reading: Reading) -> str | Non
         return f"a profile holds no secret. Set {instead} in the environment"
     if reason := holes.reason(value):
         return reason.replace(f"${name} has", "it has")
+    if name in exposure.FROM_THE_STARTER:
+        return "it describes that container"
     if launch.container and _OF_THE_IMAGE.fullmatch(name):
         return "it describes another image"
     if launch.container and _CACHES.fullmatch(name) and value.startswith("/"):

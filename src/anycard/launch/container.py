@@ -16,7 +16,6 @@ from anycard.launch.state import Record
 
 LABEL = "anycard.server"
 PROJECT_LABEL = "com.docker.compose.project"
-STOP_S = 30
 
 
 def project(name: str) -> str:
@@ -65,7 +64,7 @@ class Container:
         with failures():
             for found in self._ids():
                 with suppress(NotFound):
-                    api.stop(found, timeout=STOP_S)
+                    api.stop(found, timeout=state.stop_s(self.record))
                     api.remove_container(found, v=True, force=True)
             for network in api.networks(filters=self._filter()):
                 with suppress(NotFound):

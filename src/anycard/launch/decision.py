@@ -19,6 +19,7 @@ from anycard.launch.request import Request
 from anycard.launch.seating import Seat
 from anycard.launch.state import Record
 from anycard.profiles import Profile
+from anycard.sharing import exposure
 
 PORTS = range(8000, 9000)
 LOOPBACK = "127.0.0.1"
@@ -161,6 +162,7 @@ def _address(profile: Profile, others: Sequence[Record]) -> server.Address:
         raise AnycardError(
             f"--host cannot be '{host}'", "Use an address, such as 0.0.0.0."
         ) from None
+    exposure.require_safe(host)
     holders = {str(record.port): record.name for record in others}
     if port := profile.text("port"):
         if port in holders:

@@ -18,14 +18,16 @@ from anycard.images import dotenv
 from anycard.importing import flags, secrets
 from anycard.importing.render import to_yaml
 from anycard.launch import container, mounts, seating, state
-from anycard.launch.decision import LOOPBACK, Decision
+from anycard.launch.decision import Decision
 from anycard.profiles import Profile
+from anycard.sharing import credentials
 
 PROFILE_NAME = "up"
 HUB_MOUNT = "/hub"
 # `up` has acted on these, and they would mean something else to the server.
 SETTLED_OPTIONS = ("host", "port", "device-ids", "download-dir")
 SETTLED_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", *(n for m in seating.MASKS.values() for n in m))
+SETTLED_VARIABLES += tuple(map(credentials.file_variable, credentials.NAMES))
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Invocation:
 
 
 def profile_text(profile: Profile, target: str) -> str:
-    hidden = _secrets(profile)
+    hidden = secrets_of(profile)
     fields = {
         "model": profile.model,
         "revision": profile.revision,
@@ -79,7 +81,7 @@ def native(decision: Decision, commit: str | None) -> Invocation:
         {file: profile_text(profile, record.target)},
         _offline(profile),
         [sys.executable, "-P", "-m", "anycard", "serve", str(file), *place],
-        _secrets(profile),
+        secrets_of(profile),
     )
 
 
@@ -94,6 +96,7 @@ def composed(
         "PROFILE": PROFILE_NAME,
         "PROFILES": str(folder / "profiles"),
         "PORT": str(record.port),
+        "BIND": f"[{record.host}]" if ":" in record.host else record.host,
         "MODELS": str(home),
         "RESTART": "unless-stopped",
         # As the user, who owns the cache. In a rootless engine, that is the container's root.
@@ -109,7 +112,11 @@ def composed(
         folder / "profiles" / f"{PROFILE_NAME}.yaml": profile_text(profile, record.target),
         folder / "compose.yaml": _override(decision, profile, home, caches),
     }
-    hidden = _secrets(profile)
+    hidden = secrets_of(profile)
+    for name in credentials.NAMES:
+        if file := os.environ.get(variable := credentials.file_variable(name)):
+            # Mounted as a secret, so that `docker inspect` does not show it.
+            variables[variable], hidden[name] = str(Path(file).expanduser().absolute()), ""
     if offline := _offline(profile):
         hidden["HF_TOKEN"] = ""  # It has no use there, and `docker inspect` would show it.
     return Invocation(files, variables | offline, command, hidden, (home, hub_cache(), caches))
@@ -117,7 +124,7 @@ def composed(
 
 def _override(decision: Decision, profile: Profile, home: Path, caches: Path) -> str:
     record = decision.record
-    environment: dict[str, str | None] = {**decision.mask, **dict.fromkeys(_secrets(profile))}
+    environment: dict[str, str | None] = {**decision.mask, **dict.fromkeys(secrets_of(profile))}
     volumes = [_bind(caches, "/cache")]
     if hub_cache().resolve() != home.resolve() / "hub":
         volumes.append(_bind(hub_cache(), HUB_MOUNT))
@@ -131,9 +138,6 @@ def _override(decision: Decision, profile: Profile, home: Path, caches: Path) ->
         "logging": {"driver": "json-file", "options": {"max-size": "50m", "max-file": "2"}},
     }
     text = to_yaml({"services": {"server": {key: v for key, v in service.items() if v}}})
-    if record.host != LOOPBACK:  # Without the tag, compose would add this port to its own.
-        host = f"[{record.host}]" if ":" in record.host else record.host
-        text += f'    ports: !override ["{host}:{record.port}:8000"]\n'
     return text.replace("$", "$$")  # Compose would expand it.
 
 
@@ -161,7 +165,7 @@ def _offline(profile: Profile) -> dict[str, str]:
     return {} if mounts.needs_hub(profile) else {"HF_HUB_OFFLINE": "1"}
 
 
-def _secrets(profile: Profile) -> dict[str, str]:
+def secrets_of(profile: Profile) -> dict[str, str]:
     return {
         name: value
         for name, value in profile.env.items()

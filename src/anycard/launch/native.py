@@ -15,8 +15,6 @@ from anycard.host.machine import read
 from anycard.launch import state
 from anycard.launch.state import Record
 
-STOP_S = 30
-
 
 @dataclass(frozen=True)
 class Native:
@@ -63,7 +61,7 @@ class Native:
             family = _family(pid)
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGTERM)
-            deadline = time.monotonic() + STOP_S
+            deadline = time.monotonic() + state.stop_s(self.record)
             while _identity(pid) and time.monotonic() < deadline:
                 time.sleep(0.1)
             while left := list(filter(None, map(_pid, family))):

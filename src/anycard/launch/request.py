@@ -43,6 +43,10 @@ class Request:
                     f"`up` waits for plain HTTP on a port, which --{option} rules out",
                     "Drop it and put a proxy in front, or use `docker compose up`.",
                 )
+        if args.get("nnodes", "1") != "1":
+            raise AnycardError(
+                "`up` starts one host", "On each, use `serve` or compose/nodes.yaml."
+            )
         return replace(base, args=args, revision=str(revision) if revision else None)
 
     def digest(self, profile: Profile, platform: str) -> str:

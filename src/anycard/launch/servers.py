@@ -62,6 +62,6 @@ def url(record: Record) -> str:
 def answers(record: Record) -> bool:
     """/health needs no key, and is served only once the model has loaded."""
     without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with suppress(OSError, HTTPException), without_proxy.open(f"{url(record)}/health", timeout=2):
+    with suppress(OSError, HTTPException), without_proxy.open(f"{url(record)}/health", timeout=10):
         return True
     return False

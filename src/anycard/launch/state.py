@@ -10,9 +10,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from anycard import profiles
 from anycard.errors import AnycardError
+from anycard.sharing import limits
 
 LONGEST_NAME = 60
+STOP_MARGIN_S = 30
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,15 @@ def root() -> Path:
 
 def folder(name: str) -> Path:
     return root() / "servers" / name_for(name)
+
+
+def stop_s(record: Record) -> int:
+    """How long a stop may take: the profile's time for requests in flight, and a margin."""
+    try:
+        [file] = Path(record.folder).rglob("up.yaml")
+        return limits.drain_s(profiles.load(file, record.target)) + STOP_MARGIN_S
+    except (AnycardError, OSError, ValueError):  # It is another user's, or gone.
+        return limits.DRAIN_S + STOP_MARGIN_S
 
 
 def failed_log(name: str) -> Path:

@@ -1,7 +1,5 @@
 """The course of `anycard up`: decide, show, save, start."""
 
-import ipaddress
-import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +15,7 @@ from anycard.launch.decision import Decision, Refused
 from anycard.launch.request import Request
 from anycard.process import say
 from anycard.profiles import Profile
+from anycard.sharing import exposure
 
 
 @dataclass(frozen=True)
@@ -89,13 +88,8 @@ def _already_up(server: servers.Server, asked: str, choices: Choices) -> int:
 
 def _exposure(decided: Decision) -> list[Finding]:
     host = decided.record.host
-    if ipaddress.ip_address(host).is_loopback:
+    if not exposure.is_open(host):
         return []
-    if os.environ.get("VLLM_API_KEY"):
-        message = f"on {host}, some routes answer without the key, such as /invocations"
-        return [
-            Finding("exposed", message, "Put a proxy in front that passes only /v1.", "warning")
-        ]
     message = f"on {host}, anyone who can reach this machine can use the model"
     return [Finding("exposed", message, "Set VLLM_API_KEY, or drop --host.", "warning")]
 

@@ -9,6 +9,7 @@ import pytest
 
 from anycard.errors import AnycardError
 from anycard.process import say
+from anycard.sharing import credentials
 from anycard.smoke.client import Client, base_url
 
 
@@ -31,6 +32,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("-k", default="", metavar="NAME", help="run the checks that match")
     args, pytest_options = parser.parse_known_args(argv)
     try:
+        credentials.load()
         client = Client(base_url(args.url), os.environ.get("VLLM_API_KEY", "").strip(), args.model)
     except AnycardError as error:
         say(str(error))

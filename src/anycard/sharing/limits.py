@@ -1,0 +1,37 @@
+"""The limits that a server keeps to, and the variables that change them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from anycard.check.settings import whole
+from anycard.errors import AnycardError
+from anycard.profiles import Profile
+
+QUEUE = 1024  # Requests running or waiting, unless max-num-queued-reqs says.
+DRAIN_S = 120  # Unless shutdown-timeout says.
+LARGEST = 1_000_000
+
+
+@dataclass(frozen=True)
+class Limits:
+    request_bytes: int
+    hang_s: int
+
+
+def read(env: Mapping[str, str]) -> Limits:
+    return Limits(
+        request_bytes=_count(env, "ANYCARD_MAX_REQUEST_MB", 32) << 20,
+        hang_s=_count(env, "ANYCARD_HANG_S", 45),
+    )
+
+
+def drain_s(profile: Profile) -> int:
+    given = whole(profile.args, "shutdown-timeout", least=0)
+    return DRAIN_S if given is None else given
+
+
+def _count(env: Mapping[str, str], name: str, default: int) -> int:
+    text = env.get(name, "").strip() or str(default)
+    if not (text.isdecimal() and len(text) < 10 and 0 < int(text) <= LARGEST):
+        raise AnycardError(f"{name} cannot be '{text}'", f"Use a whole number from 1 to {LARGEST}.")
+    return int(text)

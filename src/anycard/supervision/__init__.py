@@ -1,0 +1,1 @@
+"""Keeps the engine running: one run of it, and when another is worth starting."""

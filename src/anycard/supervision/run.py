@@ -1,0 +1,116 @@
+"""One run of the engine's processes, from their start until none is left."""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+import psutil
+
+from anycard.explain import transcript
+from anycard.process import say
+
+# A pipe to which each API server writes its pid every second, once it serves.
+HEARTBEAT = "ANYCARD_HEARTBEAT"
+RESTARTS = "ANYCARD_RESTARTS"
+PR_SET_PDEATHSIG = 1
+TICK_S = 0.5
+LEFTOVER_S = 30
+
+
+class Run:
+    def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
+        libc = ctypes.CDLL(None)
+        self._beats, self._beating = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        # By path, since vLLM's other API servers inherit no descriptors.
+        ours = {HEARTBEAT: f"/proc/{os.getpid()}/fd/{self._beating}"}
+        # Through a pipe, the engine would hold its output back and drop its colours.
+        ours |= {"PYTHONUNBUFFERED": "1"} | ({"VLLM_LOGGING_COLOR": "1"} if os.isatty(1) else {})
+        self.process = subprocess.Popen(
+            command,
+            env=ours | dict(env),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT if os.path.sameopenfile(1, 2) else subprocess.PIPE,
+            start_new_session=True,  # So Ctrl-C reaches the engine once, through us.
+            preexec_fn=lambda: libc.prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
+        )
+        self.said = transcript.Transcript({1: self.process.stdout, 2: self.process.stderr})
+        self.ready = threading.Event()
+        self._ready_at = 0.0
+
+    def wait(self, silence_s: float, on_ready: Callable[[], None]) -> float | None:
+        """For how long it served; None if it never did. A server that falls silent is killed."""
+        # In ticks, since a clock also counts the time that a machine sleeps.
+        quiet: dict[int, int] = {}
+        while self.process.poll() is None:
+            time.sleep(TICK_S)
+            quiet = {pid: ticks + 1 for pid, ticks in quiet.items()}
+            with suppress(BlockingIOError):
+                quiet |= dict.fromkeys(map(int, os.read(self._beats, 1 << 20).split()), 0)
+                if not self.ready.is_set():
+                    self._mark_ready()
+                    with suppress(OSError):
+                        on_ready()
+            if max(quiet.values(), default=0) * TICK_S > silence_s:
+                say(f"the API server has been silent for {silence_s:g} s, so it is killed")
+                self.process.kill()
+                self.process.wait()
+        served_s = time.monotonic() - self._ready_at if self.ready.is_set() else None
+        self._end_leftovers()
+        self.said.drain()
+        os.close(self._beats)
+        os.close(self._beating)
+        return served_s
+
+    def follow(self, head: tuple[str, int]) -> None:
+        """For a node with no API server. vLLM would wait for ever for a head that has gone."""
+        threading.Thread(target=self._end_with, args=(head,), daemon=True).start()
+
+    def _end_with(self, head: tuple[str, int]) -> None:
+        while self.process.poll() is None:
+            try:  # The head listens there for as long as its engine lives.
+                link = socket.create_connection(head, timeout=5)
+            except OSError:
+                time.sleep(1)
+                continue
+            with link, suppress(OSError):
+                self._mark_ready()
+                link.settimeout(None)
+                link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+                    link.setsockopt(socket.IPPROTO_TCP, option, 5)
+                link.recv(1)
+            if self.process.poll() is None:
+                say("the head has gone")
+                self.process.kill()
+            return
+
+    def _mark_ready(self) -> None:
+        if not self.ready.is_set():
+            self._ready_at = time.monotonic()
+            self.ready.set()
+
+    def _end_leftovers(self) -> None:
+        """A worker that stayed would keep the card's memory from the next run."""
+        deadline = time.monotonic() + LEFTOVER_S
+        while (left := self._members()) and time.monotonic() < deadline:
+            for member in left:
+                with suppress(psutil.Error):
+                    # Python's resource tracker ends by itself, after freeing shared memory.
+                    is_tracker = "resource_tracker" in " ".join(member.cmdline())
+                    member.send_signal(signal.SIGCONT if is_tracker else signal.SIGKILL)
+            time.sleep(0.1)
+
+    def _members(self) -> list[psutil.Process]:
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, ProcessLookupError):
+                is_ours = os.getsid(process.pid) == self.process.pid
+                if is_ours and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found

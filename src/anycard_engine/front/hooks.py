@@ -1,0 +1,49 @@
+"""What our patch to vLLM's launcher calls."""
+
+import os
+from argparse import Namespace
+from typing import Any
+
+from vllm import envs
+
+from anycard.errors import AnycardError
+from anycard.sharing import exposure, limits
+from anycard_engine.front.gate import Gate
+from anycard_engine.front.traffic import Traffic
+
+
+def keys_of(args: Namespace) -> list[str]:
+    return [key for key in args.api_key or [envs.VLLM_API_KEY] if key]
+
+
+def settle(args: Namespace) -> None:
+    """Before the port is bound. vLLM's own default is every address."""
+    limits.read(os.environ)
+    if args.max_num_queued_reqs is None:
+        args.max_num_queued_reqs = max(limits.QUEUE, 2 * (args.max_num_seqs or 0))
+    if envs.VLLM_USE_RUST_FRONTEND:
+        raise AnycardError(
+            "the Rust frontend would bypass anycard's key check", "Unset VLLM_USE_RUST_FRONTEND."
+        )
+    if args.api_key and not all(args.api_key):
+        raise AnycardError("--api-key is empty", "Drop it, and set VLLM_API_KEY.")
+    if args.uds or keys_of(args):
+        return
+    if not args.host and not exposure.has_consent() and exposure.is_open("0.0.0.0"):
+        args.host = "127.0.0.1"
+    exposure.require_safe(args.host or "0.0.0.0")
+
+
+def require_no_key(args: Namespace) -> None:
+    """For gRPC, which checks none."""
+    if keys_of(args):
+        raise AnycardError("vLLM's gRPC server checks no key", "Drop --grpc, or the key.")
+    settle(args)
+
+
+def guard(app: Any, args: Namespace) -> None:
+    """Around the finished stack, so that it comes before all other middleware."""
+    queue = getattr(args, "max_num_queued_reqs", None)
+    app.state.traffic = Traffic(limits.QUEUE if queue is None else queue)
+    stack = app.middleware_stack or app.build_middleware_stack()
+    app.middleware_stack = Gate(stack, app.state, keys_of(args), bool(args.allowed_origins))
