@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from anycard.errors import AnycardError
 from anycard.process import say
+from anycard.sharing import credentials
 
 # Only the chosen command is imported, which keeps `--help` instant.
 COMMANDS = {
@@ -26,6 +27,7 @@ COMMANDS = {
     "verify": "prove each kernel on this machine's card",
     "bench": "time a running server: latency, throughput and the share of bandwidth",
     "serve": "serve a profile on this machine's CPU, or in an image on its card",
+    "render": "print Kubernetes manifests for a profile, or a proxy for replicas",
     "profiles": "list the profiles, or check the ones named",
     "vllm": "run the patched engine's own vllm command",
     "python": "run the engine's Python, which has torch and vLLM",
@@ -66,6 +68,7 @@ def _dispatch(argv: list[str]) -> int:
     for name, summary in COMMANDS.items():
         choices.add_parser(name, help=summary)
     name = parser.parse_args(argv[:1] or ["--help"]).command
+    credentials.load()  # Before the hub's library is imported.
     command = importlib.import_module(f"anycard.commands.{name}")
     status: int = command.main(
         _Parser(prog=f"anycard {name}", description=COMMANDS[name]), argv[1:]

@@ -1,0 +1,57 @@
+"""`anycard render kubernetes [PROFILE]` and `anycard render haproxy HOST:PORT…`"""
+
+import argparse
+import os
+
+from anycard import profiles
+from anycard.images.recipe import PLATFORMS
+from anycard.launch import invocation, state
+from anycard.process import say
+from anycard.sharing import haproxy, kubernetes
+
+
+def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
+    kinds = parser.add_subparsers(dest="kind", metavar="KIND", required=True)
+    add = kinds.add_parser(
+        "kubernetes", aliases=["k8s"], help="manifests for a profile"
+    ).add_argument
+    add(
+        "profile", nargs="?", help="a name or a YAML file (default: $PROFILE, else the default one)"
+    )
+    add("--target", type=str.lower, choices=PLATFORMS, help="default: the profile's, else cpu")
+    add("--image", help="as the cluster pulls it (default: anycard:TARGET)")
+    add("--name", help="of the objects (default: the profile's)")
+    add("--namespace")
+    add("--replicas", type=_count, default=1, help="default: %(default)s")
+    add("--storage", default="100Gi", help="each replica's model volume (default: %(default)s)")
+    add("--group", type=_count, action="append", default=[], help="that owns the nodes' /dev/dri")
+    add = kinds.add_parser("haproxy", help="one address for several servers").add_argument
+    add("replicas", nargs="+", metavar="HOST:PORT")
+    add("--bind", default="127.0.0.1:8080", metavar="HOST:PORT", help="default: %(default)s")
+    args = parser.parse_args(argv)
+    is_proxy = args.kind == "haproxy"
+    print(haproxy.render(args.replicas, args.bind) if is_proxy else _manifests(args), end="")
+    return 0
+
+
+def _manifests(args: argparse.Namespace) -> str:
+    path = profiles.find(args.profile or os.environ.get("PROFILE") or profiles.DEFAULT)
+    written_for = profiles.load(path, "cpu").target
+    target = args.target or written_for or "cpu"
+    if written_for not in (None, PLATFORMS[target]):
+        say(f"warning: this profile was written for {written_for}, and these are for {target}")
+    profile = profiles.load(path, PLATFORMS[target])
+    for name in invocation.secrets_of(profile):
+        say(f"{name} is left out: it holds a secret")
+    name = args.name or f"anycard-{state.name_for(path.stem)}"[:52].rstrip("-")
+    image = args.image or f"anycard:{target}"
+    choices = kubernetes.Choices(
+        name, target, image, args.namespace, args.replicas, args.storage, tuple(args.group)
+    )
+    return kubernetes.render(profile, choices)
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 10 and int(text)):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)

@@ -1,0 +1,181 @@
+"""Manifests that serve a profile on a cluster."""
+
+import hashlib
+import math
+import re
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+from typing import Any
+
+import yaml
+
+from anycard.check.settings import whole
+from anycard.errors import AnycardError
+from anycard.images.recipe import PLATFORMS
+from anycard.launch import invocation
+from anycard.profiles import Profile
+from anycard.sharing import credentials, limits
+
+DEVICES = {"cuda": "nvidia.com/gpu", "rocm": "amd.com/gpu", "xpu": "gpu.intel.com/xe"}
+PARALLEL = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
+USER = 10001
+PORT = 8000
+MODELS = "/models"
+NAME = re.compile(r"[a-z]([a-z0-9-]{0,50}[a-z0-9])?")  # A StatefulSet's may have 52 characters.
+QUANTITY = re.compile(r"[1-9][0-9]{0,8}[MGT]i?")
+
+
+@dataclass(frozen=True)
+class Choices:
+    name: str
+    target: str  # An image's name.
+    image: str
+    namespace: str | None
+    replicas: int
+    storage: str
+    groups: tuple[int, ...] = ()
+
+
+def render(profile: Profile, choices: Choices) -> str:
+    _require_usable(profile, choices)
+    name, labels = choices.name, _labels(choices.name)
+    settled = invocation.SETTLED_OPTIONS
+    args = {option: value for option, value in profile.args.items() if option not in settled}
+    text = invocation.profile_text(replace(profile, args=args), PLATFORMS[choices.target])
+    # A change to the profile alone would not restart the pods.
+    digest = {"anycard/profile": hashlib.sha256(text.encode()).hexdigest()[:16]}
+    claim = {
+        "accessModes": ["ReadWriteOnce"],
+        "resources": {"requests": {"storage": choices.storage}},
+    }
+    ports = [{"name": "http", "port": PORT, "targetPort": "http"}]
+    servers = {
+        "serviceName": name,
+        "replicas": choices.replicas,
+        "podManagementPolicy": "Parallel",
+        "selector": {"matchLabels": labels},
+        "template": {
+            "metadata": {"labels": labels, "annotations": digest},
+            "spec": _pod(profile, choices),
+        },
+        "volumeClaimTemplates": [{"metadata": {"name": "models"}, "spec": claim}],
+    }
+    objects = [
+        _object("v1", "ConfigMap", choices, data={"profile.yaml": text}),
+        _object("v1", "Service", choices, spec={"selector": labels, "ports": ports}),
+        _object("apps/v1", "StatefulSet", choices, spec=servers),
+    ]
+    inside = f" --namespace {choices.namespace}" if choices.namespace else ""
+    return (
+        "# Made by `anycard render kubernetes`. First make the secret; hf_token is optional:\n"
+        f"#   kubectl create secret generic {name}{inside} "
+        "--from-file=vllm_api_key=FILE --from-file=hf_token=FILE\n"
+    ) + yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _require_usable(profile: Profile, choices: Choices) -> None:
+    for option, value in (("--name", choices.name), ("--namespace", choices.namespace)):
+        if value is not None and not NAME.fullmatch(value):
+            fix = f"Set {option} to at most 52 lower-case letters, digits and dashes."
+            raise AnycardError(f"Kubernetes takes no name such as '{value}'", fix)
+    if not QUANTITY.fullmatch(choices.storage):
+        raise AnycardError(f"--storage cannot be '{choices.storage}'", "Write it as in 200Gi.")
+    if len(choices.image.split()) != 1:
+        raise AnycardError("--image is not an image's name", "Write it as in HOST/anycard:rocm.")
+    if (whole(profile.args, "nnodes") or 1) > 1:
+        raise AnycardError("these manifests keep a model on one node", "Drop nnodes.")
+    for option in ("uds", "grpc", "ssl-certfile"):
+        if profile.args.get(option):
+            raise AnycardError(f"the probes need plain HTTP, which {option} rules out", "Drop it.")
+    is_folder = profile.model.startswith(("/", "."))
+    if is_folder and not PurePosixPath(profile.model).is_relative_to(MODELS):
+        raise AnycardError(
+            f"a pod has no folder {profile.model}",
+            f"Name a model on the hub, or a folder under {MODELS} that you fill yourself.",
+        )
+
+
+def _labels(name: str) -> dict[str, str]:
+    return {"app.kubernetes.io/name": "anycard", "app.kubernetes.io/instance": name}
+
+
+def _object(version: str, kind: str, choices: Choices, **body: object) -> dict[str, Any]:
+    place = {"namespace": choices.namespace} if choices.namespace else {}
+    metadata = {"name": choices.name, **place, "labels": _labels(choices.name)}
+    return {"apiVersion": version, "kind": kind, "metadata": metadata, **body}
+
+
+def _pod(profile: Profile, choices: Choices) -> dict[str, Any]:
+    identity = {"runAsNonRoot": True, "runAsUser": USER, "runAsGroup": USER, "fsGroup": USER}
+    groups = {"supplementalGroups": list(choices.groups)} if choices.groups else {}
+    return {
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,  # A service called vllm would set VLLM_PORT.
+        "shareProcessNamespace": True,  # So that the pod's first process reaps a killed engine.
+        "terminationGracePeriodSeconds": limits.drain_s(profile) + 30,
+        "securityContext": {
+            **identity,
+            **groups,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "containers": [_container(profile, choices)],
+        "volumes": [
+            {"name": "profile", "configMap": {"name": choices.name}},
+            {"name": "secrets", "secret": {"secretName": choices.name, "defaultMode": 0o440}},
+            {"name": "cache", "emptyDir": {}},
+            {"name": "tmp", "emptyDir": {}},
+            {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "16Gi"}},
+        ],
+    }
+
+
+def _container(profile: Profile, choices: Choices) -> dict[str, Any]:
+    platform = PLATFORMS[choices.target]
+    cards = math.prod(whole(profile.args, option) or 1 for option in PARALLEL)
+    key = credentials.file_variable(credentials.KEY)
+    env = {key: str(credentials.MOUNTED / credentials.KEY.lower())}
+    if platform == "xpu":
+        env["CCL_ZE_IPC_EXCHANGE"] = "sockets"  # As in compose/xpu.yaml.
+    mounts = {"models": MODELS, "cache": "/cache", "tmp": "/tmp", "shm": "/dev/shm"}
+    read_only = {"profile": "/profiles", "secrets": str(credentials.MOUNTED)}
+
+    def probe(period_s: int, patience_s: int) -> dict[str, object]:
+        health = {"httpGet": {"path": "/health", "port": "http"}, "timeoutSeconds": 10}
+        return health | {"periodSeconds": period_s, "failureThreshold": patience_s // period_s}
+
+    return {
+        "name": "server",
+        "image": choices.image,
+        "args": ["serve", "/profiles/profile.yaml", "--host", "0.0.0.0", "--port", str(PORT)],
+        "env": [{"name": name, "value": value} for name, value in env.items()],
+        "ports": [{"name": "http", "containerPort": PORT}],
+        "resources": {"limits": {DEVICES[platform]: cards}} if platform in DEVICES else {},
+        "startupProbe": probe(10, 6 * 3600),  # The first start downloads the model.
+        "readinessProbe": probe(5, 10),
+        "livenessProbe": probe(30, 1800),  # `serve` restarts its engine itself, and sooner.
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+        "volumeMounts": [
+            *({"name": name, "mountPath": path} for name, path in mounts.items()),
+            *({"name": n, "mountPath": path, "readOnly": True} for n, path in read_only.items()),
+        ],
+    }
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _text(dumper: _Dumper, text: str) -> yaml.Node:
+    # Kubernetes' parser takes more words for booleans and numbers than ours does.
+    is_doubtful = re.fullmatch(r"[yn]|[0-9.eo_x+-]+|[0-9a-f]{16}", text, re.IGNORECASE)
+    style = "|" if "\n" in text else '"' if is_doubtful else None
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _text)
