@@ -11,7 +11,7 @@ DEV := bin=$$(scripts/venv.sh host smoke dev) && PYTHONPATH=src "$$bin/python"
 ENGINE := $(ANYCARD) python --with-tests
 
 .PHONY: help serve build image test test-quick test-engine test-plugin test-formats test-system \
-	test-images test-producers bench bench-accuracy bench-tools lint generate lock patches-check patches-open patches-export patches-try
+	test-images test-producers bench bench-accuracy bench-tools soak lint generate lock patches-check patches-open patches-export patches-try
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 17
@@ -53,6 +53,9 @@ test-producers: ## Quantize SmolLM2 with three real producers and match them (no
 
 bench: ## Compare anycard, the baseline engine and llama.cpp on this CPU: [BENCH=--help]
 	@bin=$$(scripts/venv.sh host) && PYTHONPATH=src:benchmarks exec "$$bin/python" -m comparison
+
+soak: ## Send 2,000 mixed requests to a server of its own on loopback: [PROFILE=]
+	@bin=$$(scripts/venv.sh host smoke dev) && PYTHONPATH=src:tests exec "$$bin/python" benchmarks/soak.py
 
 bench-accuracy: ## Compare SmolLM2's perplexity on each CPU path with its weights dequantized
 	@$(ENGINE) -c 'import runpy, sys; sys.path.append("tests"); \

@@ -15,22 +15,39 @@ services:
     read_only: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
-    ports: ["127.0.0.1:${PORT:-8000}:8000"]
+    ports: ["${BIND:-127.0.0.1}:${PORT:-8000}:8000"]
     tmpfs: ["/tmp"]
-    stop_grace_period: 30s
+    stop_grace_period: 1h  # The server ends by itself, within its shutdown-timeout.
+    secrets: [vllm_api_key, hf_token]
     environment:
       ANYCARD_PROFILES: /profiles
+      ANYCARD_PUBLISHED_ON: ${BIND:-127.0.0.1}
+      ANYCARD_RESTART_POLICY: ${RESTART:-no}
       # Each of these is passed on when it is set.
       PROFILE:
       VLLM_API_KEY:
       HF_TOKEN:
       HF_ENDPOINT:
       HF_HUB_OFFLINE:
+      ANYCARD_ALLOW_UNAUTHENTICATED:
     volumes:
       - ${MODELS:-models}:/models
       - cache:/cache
       - ${PROFILES:-./configs/models}:/profiles:ro
 
+  # docker compose --profile monitoring up
+  prometheus:
+    extends: {file: compose/monitoring.yaml, service: prometheus}
+    profiles: [monitoring]
+  grafana:
+    extends: {file: compose/monitoring.yaml, service: grafana}
+    profiles: [monitoring]
+
+secrets:
+  vllm_api_key: {file: "${VLLM_API_KEY_FILE:-/dev/null}"}
+  hf_token: {file: "${HF_TOKEN_FILE:-/dev/null}"}
+
 volumes:
   models:
   cache:
+  prometheus:
