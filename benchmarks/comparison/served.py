@@ -20,7 +20,8 @@ from anycard.bench.client import Client
 from anycard.errors import AnycardError
 from anycard.host import machine
 from anycard.launch import signals
-from anycard.server import PR_SET_PDEATHSIG, STOP_S
+from anycard.server import STOP_S
+from anycard.supervision.run import PR_SET_PDEATHSIG
 from comparison.measures import Measure
 
 HOST = "127.0.0.1"
