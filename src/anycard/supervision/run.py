@@ -25,7 +25,7 @@ LEFTOVER_S = 30
 
 class Run:
     def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
-        libc = ctypes.CDLL(None)
+        prctl = ctypes.CDLL(None).prctl  # Looked up here, since a forked child may not take locks.
         self._beats, self._beating = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         # By path, since vLLM's other API servers inherit no descriptors.
         ours = {HEARTBEAT: f"/proc/{os.getpid()}/fd/{self._beating}"}
@@ -37,7 +37,7 @@ class Run:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT if os.path.sameopenfile(1, 2) else subprocess.PIPE,
             start_new_session=True,  # So Ctrl-C reaches the engine once, through us.
-            preexec_fn=lambda: libc.prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
+            preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
         )
         self.said = transcript.Transcript({1: self.process.stdout, 2: self.process.stderr})
         self.ready = threading.Event()
