@@ -138,7 +138,7 @@ def _matrix(stored: Stored, dtype: torch.dtype) -> tuple[Source, Tensor]:
     """Random codes in `stored`'s layout, and the weights that they mean."""
     levels, shape = 1 << stored.bits, (stored.rows, ceil_div(stored.columns, stored.group))
     codes = torch.randint(levels, (stored.rows, stored.columns))
-    zeros = torch.full(shape, levels // 2) if stored.symmetric else torch.randint(levels, shape)
+    zeros = torch.full(shape, levels // 2) if stored.symmetric else _zero_points(levels, shape)
     scales = ((torch.rand(shape) + 0.5) / levels / 4).to(dtype)
     groups = (torch.randperm if stored.act_order else torch.arange)(stored.columns) // stored.group
     stream = (codes[..., None] >> torch.arange(stored.bits) & 1).flatten(1)
@@ -152,7 +152,15 @@ def _matrix(stored: Stored, dtype: torch.dtype) -> tuple[Source, Tensor]:
     return source, scales.float()[:, groups] * (codes - zeros[:, groups])
 
 
+def _zero_points(levels: int, shape: tuple[int, int]) -> Tensor:
+    """Near the middle, as real ones are, and a few at each end, where conventions differ."""
+    spread, draw = max(levels // 8, 1), torch.rand(shape)
+    usual = levels // 2 + torch.randint(-spread, spread + 1, shape)
+    return usual.masked_fill(draw < 0.03, 0).masked_fill(draw > 0.97, levels - 1)
+
+
 def _error(got: Tensor, right: Tensor) -> float:
-    """The worst token's, as a share of its norm."""
-    errors = (got.float().cpu() - right).norm(dim=1) / right.norm(dim=1)
+    """The worst token's, as a share of its norm. Rounding does not shrink where outputs cancel."""
+    norms = right.norm(dim=1)
+    errors = (got.float().cpu() - right).norm(dim=1) / norms.clamp(min=norms.mean())
     return float(errors.nan_to_num(torch.inf).max())
