@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from anycard.errors import AnycardError, suggest
 from anycard.plan.headers import MALFORMED
+from anycard.sharing import credentials
 
 SEE_LOG = "See the server's log; `anycard explain` can read it."
 WRONG_SERVER = "Check that the URL is that of an OpenAI-compatible server."
@@ -45,8 +46,7 @@ class Client:
     """It uses no proxy, which would be timed too, and follows no redirect with the key."""
 
     def __init__(self, url: str, key: str = "", timeout_s: float = 600) -> None:
-        if not (key.isascii() and key.isprintable()):
-            raise AnycardError("VLLM_API_KEY is not plain ASCII text", "Set it again.")
+        credentials.require_sendable(key)
         self._key, self._timeout_s = key, timeout_s
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")

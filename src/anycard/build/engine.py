@@ -10,9 +10,13 @@ from anycard.build import cache, environments, isa, kernels, packed, pins, serie
 from anycard.resources import PACKAGE
 
 LAYOUT_VERSION = 1  # Raise it when this module lays out the same inputs differently.
-NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-# A user's own value wins over each of these. A redirect could leave the allowed media domains.
-SAFE_ENV = {**NO_TELEMETRY, "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0"}
+# A user's own value wins over each of these.
+SAFE_ENV = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # A redirect could leave the allowed media domains.
+}
 DEFAULT_ENV = {
     **SAFE_ENV,
     # Inductor needs a C++ compiler at run time, and minutes at each first start.

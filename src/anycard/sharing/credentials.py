@@ -31,6 +31,11 @@ def load(mounted: Path = MOUNTED) -> None:
             env[name] = value
 
 
+def require_sendable(key: str) -> None:
+    if not (key.isascii() and key.isprintable()):
+        raise AnycardError(f"{KEY} is not plain ASCII text", "Set it again.")
+
+
 def _read(name: str, file: Path) -> str:
     variable = file_variable(name)
     try:

@@ -10,6 +10,7 @@ import requests
 
 from anycard.errors import AnycardError
 from anycard.process import say
+from anycard.sharing import credentials
 
 TIMEOUT_S = 300
 STILL_STARTING = (502, 503, 504)
@@ -31,8 +32,7 @@ def base_url(typed: str) -> str:
 
 class Client:
     def __init__(self, url: str, key: str, model: str | None) -> None:
-        if not (key.isascii() and key.isprintable()):
-            raise AnycardError("VLLM_API_KEY is not plain ASCII text", "Set it again.")
+        credentials.require_sendable(key)
         self.url = url
         self.model = model
         self.problem: str | None = None

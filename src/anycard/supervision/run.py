@@ -40,8 +40,7 @@ class Run:
             preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
         )
         self.said = transcript.Transcript({1: self.process.stdout, 2: self.process.stderr})
-        self.ready = threading.Event()
-        self._ready_at = 0.0
+        self._ready_at: float | None = None
 
     def wait(self, silence_s: float, on_ready: Callable[[], None]) -> float | None:
         """For how long it served; None if it never did. A server that falls silent is killed."""
@@ -52,15 +51,15 @@ class Run:
             quiet = {pid: ticks + 1 for pid, ticks in quiet.items()}
             with suppress(BlockingIOError):
                 quiet |= dict.fromkeys(map(int, os.read(self._beats, 1 << 20).split()), 0)
-                if not self.ready.is_set():
-                    self._mark_ready()
+                if self._ready_at is None:
+                    self._ready_at = time.monotonic()
                     with suppress(OSError):
                         on_ready()
             if max(quiet.values(), default=0) * TICK_S > silence_s:
                 say(f"the API server has been silent for {silence_s:g} s, so it is killed")
                 self.process.kill()
                 self.process.wait()
-        served_s = time.monotonic() - self._ready_at if self.ready.is_set() else None
+        served_s = None if self._ready_at is None else time.monotonic() - self._ready_at
         self._end_leftovers()
         self.said.drain()
         os.close(self._beats)
@@ -79,7 +78,7 @@ class Run:
                 time.sleep(1)
                 continue
             with link, suppress(OSError):
-                self._mark_ready()
+                self._ready_at = self._ready_at or time.monotonic()
                 link.settimeout(None)
                 link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                 for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
@@ -89,11 +88,6 @@ class Run:
                 say("the head has gone")
                 self.process.kill()
             return
-
-    def _mark_ready(self) -> None:
-        if not self.ready.is_set():
-            self._ready_at = time.monotonic()
-            self.ready.set()
 
     def _end_leftovers(self) -> None:
         """A worker that stayed would keep the card's memory from the next run."""

@@ -34,7 +34,7 @@ class Health:
     def __init__(self, engine: Callable[[], Any], traffic: Traffic, hang_s: int) -> None:
         self._engine, self._traffic, self._hang_s = engine, traffic, hang_s
         self._workers = Workers()
-        self._probe: asyncio.Task[str | None] | None = None
+        self._probe: asyncio.Task[None] | None = None
         self._fault: str | None = None
         self._answered_at = 0.0
         self._is_computing = False
@@ -62,14 +62,14 @@ class Health:
         finally:
             watching.cancel()
 
-    def _started_probe(self) -> "asyncio.Task[str | None]":
+    def _started_probe(self) -> "asyncio.Task[None]":
         if self._probe is None or self._probe.done():
             self._workers.are_computing()  # From now on.
             self._had_requests = not self._traffic.is_idle
             self._probe = asyncio.create_task(self._ask())
         return self._probe
 
-    async def _ask(self) -> str | None:
+    async def _ask(self) -> None:
         try:
             await self._engine().check_health_generate(None)
             self._fault = None
@@ -81,7 +81,6 @@ class Health:
             is_unfit = error.reason == "probe_failed" and not self._has_passed
             self._fault = None if is_unfit else error.reason
         self._answered_at = time.monotonic()
-        return self._fault
 
     async def _watch(self) -> None:
         """It counts ticks, since a clock also counts the time that a machine sleeps."""

@@ -23,10 +23,11 @@ def file() -> Path:
 
 
 def winner(shape: winners.Shape | None, dtype: object) -> str | None:
-    kernel = _winners().get(shape.key(dtype)) if shape else None
-    if kernel:
-        timed_experts.update([kernel] if shape and shape.experts else [])
-        logger.info_once("Timed on this card: %s is fastest for %s.", kernel, str(shape))
+    if not (shape and (kernel := _winners().get(shape.key(dtype)))):
+        return None
+    if shape.experts:
+        timed_experts.add(kernel)
+    logger.info_once("Timed on this card: %s is fastest for %s.", kernel, str(shape))
     return kernel
 
 
