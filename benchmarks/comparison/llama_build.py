@@ -1,4 +1,4 @@
-"""Builds llama.cpp's two benchmark programs for this CPU."""
+"""Builds llama.cpp's two benchmark programs and its quantizer for this CPU."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from anycard.build import environments, pins, source
 from anycard.hardware import isa
 from anycard.process import run, say
 
-PROGRAMS = ("llama-bench", "llama-batched-bench")
+PROGRAMS = ("llama-bench", "llama-batched-bench", "llama-quantize")
 # Which is faster depends on the machine, so the CPU backend is built with each.
 THREADINGS = {"openmp": "-DGGML_OPENMP=ON", "pool": "-DGGML_OPENMP=OFF"}
 CMAKE_OPTIONS = (
@@ -51,8 +51,8 @@ def build() -> Path:
             shutil.copytree(made / "bin", staging / threading, symlinks=True)
         shutil.rmtree(work)
 
-    inputs = pinned.llama_cpp_sha256, pinned.toolchain, CMAKE_OPTIONS, sorted(isa.host_flags())
-    return cache.ensure(cache.entry("llama-cpp", *inputs), compile_into)
+    inputs = pinned.llama_cpp_sha256, pinned.toolchain, PROGRAMS, CMAKE_OPTIONS
+    return cache.ensure(cache.entry("llama-cpp", *inputs, sorted(isa.host_flags())), compile_into)
 
 
 def _compile(tree: Path, made: Path, option: str, targets: tuple[str, ...]) -> None:
