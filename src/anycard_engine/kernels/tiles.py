@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+from anycard.checkpoint.encodings import BLOCK_ENCODINGS
+from anycard_engine.kernels import blocks
+
 TILE_WEIGHTS = 1 << 18  # A megabyte in float32, which stays in cache.
 
 
@@ -16,28 +19,47 @@ def linear(
     group: int,
     encoding: str = "int",
     row_scales: Tensor | None = None,
+    sub_scales: Tensor | None = None,
 ) -> Tensor:
     """`x @ weights.T`, for `x` of [tokens, columns]."""
-    rows, columns = words.shape[0], x.shape[1]
-    spare = scales.shape[1] * group - columns  # The last group may be short.
-    inputs = torch.nn.functional.pad(x.float(), (0, spare))
-    out = x.new_empty(len(x), rows)
-    step = max(1, TILE_WEIGHTS // columns)
-    for first in range(0, rows, step):
+    inputs, out = x.float(), x.new_empty(len(x), len(words))
+    step = max(1, TILE_WEIGHTS // x.shape[1])
+    for first in range(0, len(words), step):
         tile = slice(first, first + step)
-        codes = words[tile].view(torch.uint8)
-        if bits == 4:
-            codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
-        codes = torch.nn.functional.pad(codes, (0, spare)).view(len(codes), -1, group)
-        if encoding == "int":
-            weights = codes.float()
-            weights -= 1 << (bits - 1) if zeros is None else zeros[tile, :, None].float()
-        else:
-            weights = _from_e2m1(codes) if bits == 4 else _from_e4m3(codes)
-        weights *= _scale_values(scales[tile, :, None], encoding)
-        product = inputs @ weights.flatten(1).T
+        own_zeros, own_sub_scales = (None if t is None else t[tile] for t in (zeros, sub_scales))
+        weights = dequantize(
+            words[tile], scales[tile], own_zeros, own_sub_scales, bits, group, encoding
+        )
+        product = inputs @ weights.T
         out[:, tile] = product if row_scales is None else product * row_scales[tile].T
     return out
+
+
+def dequantize(
+    words: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    sub_scales: Tensor | None,
+    bits: int,
+    group: int,
+    encoding: str,
+) -> Tensor:
+    """Some rows of a planned matrix in float32, without their row scales."""
+    if encoding in BLOCK_ENCODINGS:
+        return blocks.dequantize(words, scales, sub_scales, BLOCK_ENCODINGS[encoding], group)
+    codes = words.view(torch.uint8)
+    if bits == 4:
+        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
+    columns = codes.shape[1]
+    spare = scales.shape[1] * group - columns  # The last group may be short.
+    codes = torch.nn.functional.pad(codes, (0, spare)).view(len(codes), -1, group)
+    if encoding == "int":
+        weights = codes.float()
+        weights -= 1 << (bits - 1) if zeros is None else zeros[..., None].float()
+    else:
+        weights = _from_e2m1(codes) if bits == 4 else _from_e4m3(codes)
+    weights *= _scale_values(scales[..., None], encoding)
+    return weights.flatten(1)[:, :columns]
 
 
 # These place a code's bits in a float16 and then correct the exponent's bias. That keeps
@@ -69,6 +91,7 @@ def empty_output(
     group: int,
     encoding: str = "int",
     row_scales: Tensor | None = None,
+    sub_scales: Tensor | None = None,
 ) -> Tensor:
     """What torch.compile traces in place of either linear kernel."""
     return x.new_empty(x.shape[0], words.shape[0])
