@@ -40,6 +40,11 @@ def compose() -> Path:
     return next(file for file in prefix.rglob("docker-compose") if file.is_file())
 
 
+def llama_cpp() -> Path:
+    """Its programs, for the tests of GGUF. They need the runtime's libraries."""
+    return _conda_prefix("llama-cpp-programs", pins.load().llama_cpp_programs)
+
+
 def packages(name: str, requirements: Sequence[str]) -> Path:
     """A directory of Python packages, for the runtime's PYTHONPATH."""
 

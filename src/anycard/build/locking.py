@@ -51,6 +51,11 @@ def update() -> None:
             for line in _conda_lines(_solve_conda(requested["tests"]["compose"]))
             if "/docker-compose-" in line  # One static program, which needs none of the rest.
         ],
+        "llama_cpp_programs": [
+            line
+            for line in _conda_lines(_solve_conda(requested["tests"]["llama-cpp"]))
+            if "/llama.cpp-" in line or "/libvulkan-loader-" in line  # The runtime has the rest.
+        ],
     }
     tables = [f"{name} = {json.dumps(lines, indent=2)}\n" for name, lines in locked.items()]
     staged = PINS_FILE.with_suffix(".partial")

@@ -33,6 +33,7 @@ class Pins:
     cuda_build_packages: tuple[str, ...] = ()
     # The names of the packages that decode audio.
     media: tuple[str, ...] = ()
+    llama_cpp_programs: tuple[str, ...] = ()  # Conda archives.
 
 
 @cache
