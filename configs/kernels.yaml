@@ -244,7 +244,8 @@ linear:
   # Our kernels.
   CPUPacked:
     ours: true
-    encodings: &every_encoding [int, fp8, mxfp8, nvfp4, mxfp4]
+    encodings: &every_encoding [int, fp8, mxfp8, nvfp4, mxfp4, q4_1, q5_0, q5_1, q2_k, q3_k, q4_k,
+                                q5_k, q6_k, iq4_nl, iq4_xs, iq1, iq2, iq3_xxs, iq3_s]
     symmetric_bits: [4, 8]
     asymmetric_bits: [4, 8]
     group_multiple: 32

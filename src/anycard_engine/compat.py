@@ -41,6 +41,13 @@ def choose_forward(custom_op: Any, forward: Callable[..., Any]) -> None:
     custom_op._forward_method = forward
 
 
+def is_building_a_draft() -> bool:
+    """Whether the model under construction is a drafter, which may share its target's config."""
+    from vllm.compilation import backends
+
+    return bool(backends.model_tag != "backbone")
+
+
 def assumed_rocm_architecture() -> str:
     """The architecture, such as gfx1100, for which vLLM chooses kernels in this process."""
     from vllm.platforms.rocm import _GCN_ARCH

@@ -28,8 +28,9 @@ def source():
         patterns = [f"*/vendor/llama.cpp/{name}" for name in wanted]
         options = ["--strip-components=3", "--wildcards", "--no-same-owner"]
         subprocess.run(["tar", "-xzf", archive, "-C", staging, *options, *patterns], check=True)
+        (staging / "__main__.py").symlink_to(wanted[0])
 
-    return cache.ensure(cache.entry("llama-cpp-converter", pinned.llama_cpp_sha256), unpack)
+    return cache.ensure(cache.entry("llama-cpp-scripts", pinned.llama_cpp_sha256), unpack)
 
 
 @functools.cache
@@ -49,7 +50,8 @@ def programs():
 
 def convert(folder, out, *options):
     """Options such as `--outtype f32` or `--vocab-only` go to the converter."""
-    _run(ANYCARD, "python", source() / "convert_hf_to_gguf.py", folder, "--outfile", out, *options)
+    # The engine's Python leaves a script's folder off its path, but not a folder that it runs.
+    _run(ANYCARD, "python", source(), folder, "--outfile", out, *options)
     return out
 
 

@@ -6,7 +6,7 @@ from anycard.check import shapes
 from anycard.check.layer_index import Block, Entry, LayerIndex
 from anycard.checkpoint.config import Config
 from anycard.checkpoint.faults import not_checked
-from anycard.checkpoint.formats import registry
+from anycard.checkpoint.formats import ggml, registry
 from anycard.checkpoint.module_layouts import DAMAGED
 from anycard.findings import Finding
 from anycard.plan import names
@@ -174,7 +174,8 @@ def _unknown_modules(inventory: LayerIndex, config: Config) -> Iterator[str]:
             continue
         for name, module in entry.modules():
             is_quantized = module.stored.quantized if module.stored else module.is_unread
-            if is_quantized and module.leaf in names.EMBEDDINGS:
+            is_gguf = module.stored and module.stored.packing.startswith(ggml.NAME)
+            if is_quantized and module.leaf in names.EMBEDDINGS and not is_gguf:
                 yield f"{name}, a quantized embedding"
             elif is_quantized and module.leaf in names.ROUTERS:
                 if (config.text_type, module.leaf) != ("qwen3_moe", "gate"):

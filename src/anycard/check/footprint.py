@@ -19,7 +19,7 @@ from anycard.plan.model_plan import Auxiliary, LayerPlan, Layout, StockFormat, U
 
 LayoutAndKernel = tuple[Layout, str | None]
 AUXILIARY: LayoutAndKernel = (Auxiliary(), None)
-EMBEDDING_KERNEL = "lookup"
+EMBEDDING_KERNEL = layer_plans.LOOKUP
 UNKNOWN_KERNEL = "not checked"
 # On ROCm, vLLM pads some weights by 256 bytes a row, if a row is a multiple of 512 bytes.
 ROCM_ROW_STEP, ROCM_ROW_PADDING = 512, 256
@@ -30,7 +30,7 @@ def kernels_of(architecture: catalog.Architecture) -> card_kernels.CardKernels:
     card = card_kernels.card(architecture.kernels)
     if architecture.name != "cpu" or _has_avx512():
         return card
-    return replace(card, linear=tuple(kernel for kernel in card.linear if kernel.ours))
+    return card.only_ours()
 
 
 @cache
@@ -48,12 +48,16 @@ class Footprint:
     card: card_kernels.CardKernels
     rank: Rank
     float_bytes: int
+    ties_head: bool = False
 
     def plan(self, entry: Entry) -> Iterator[LayerPlan]:
         sizes: dict[LayoutAndKernel, float] = defaultdict(float)
         lowered: list[LayerPlan] = []
         if model.is_lowered(entry.layer):
             lowered += model.lower(entry.name, entry.layer, self.card, self.rank)
+        is_head = self.ties_head and entry.leaf in names.EMBEDDINGS
+        if entry.leaf in names.TABLES and not is_head:
+            lowered = [replace(layer, kernel=EMBEDDING_KERNEL) for layer in lowered]
         yield from lowered
         for module, count in self._modules(entry).items():
             axis = names.axis(f"{entry.name.rpartition('.')[0]}.{module.leaf}")

@@ -91,7 +91,7 @@ class WeightSizes:
             share = Rank(rank, settings.tensor_ranks, kv_heads, is_parallel)
             if first.place == "tower":
                 share = replace(share, kv_heads=0) if self._splits_tower(settings) else Rank()
-            footprint = Footprint(config, arch, card, share, settings.float_bytes)
+            footprint = Footprint(config, arch, card, share, settings.float_bytes, self._tied)
             groups.append((held, list(footprint.plan(first))))
         rotary_bytes = 4 if config.text_type == "gpt_oss" else settings.float_bytes
         return RankWeights(groups, _rotary_values(config) * rotary_bytes)

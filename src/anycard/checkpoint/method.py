@@ -7,7 +7,7 @@ from typing import Any
 from anycard.checkpoint import pinned, quant_config
 from anycard.checkpoint.config import Config, section
 from anycard.checkpoint.faults import not_checked
-from anycard.checkpoint.formats import modelopt, registry
+from anycard.checkpoint.formats import ggml, modelopt, registry
 from anycard.checkpoint.patterns import SlowPattern
 from anycard.checkpoint.reader import Checkpoint
 from anycard.errors import AnycardError
@@ -51,7 +51,7 @@ def resolve(subject: Checkpoint, config: Config, flag: str | None) -> Method:
         stated, name = modelopt.NAME, modelopt.vllm_name(settings)
     elif stated == "mxfp4":  # vLLM gives it another name only for gpt-oss.
         name = stated
-    if name not in pinned.table("quantization_methods")["cuda"]:
+    if name not in pinned.table("quantization_methods")["cuda"] and known is not ggml.METHOD:
         said = f"'{stated}'" if stated else "a method that its config does not name, such as MLX's"
         message = f"the checkpoint is quantized with {said}, which this engine does not load"
         return Method(name, finding=Finding("unknown-quantization", message, USE_ANOTHER))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from anycard.checkpoint import stacked_experts
-from anycard.checkpoint.formats import registry
+from anycard.checkpoint.formats import ggml, registry
 from anycard.checkpoint.formats.module import (
     DAMAGED,
     FLOATS,
@@ -85,6 +85,10 @@ class ModuleLayouts:
             QuantizedModule(module, tensors, settings, columns, report_overruled)
         )
         is_biased = module.rsplit(".", 2)[0] in self._biased_layers
+        if (
+            settings.method == ggml.NAME
+        ):  # It has no stacks, and only gpt-oss's experts have biases.
+            is_biased = ".experts." in module and "bias" in self.modules[module]
         return replace(layout, biased_expert=True) if is_biased else layout
 
 

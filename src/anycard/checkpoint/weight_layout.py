@@ -72,6 +72,7 @@ class WeightLayout:
 
     @property
     def is_float(self) -> bool:
+        """Whether its codes are anything but integers with an integer zero point."""
         return self.encoding != "int"
 
     @property

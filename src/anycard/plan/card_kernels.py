@@ -98,6 +98,10 @@ class CardKernels:
     linear: tuple[Kernel, ...]
     experts: tuple[Kernel, ...]
 
+    def only_ours(self) -> "CardKernels":
+        """For an embedding, whose rows cannot be looked up in the layout of a vendor's kernel."""
+        return replace(self, linear=tuple(kernel for kernel in self.linear if kernel.ours))
+
     def for_dtype(self, dtype: object) -> "CardKernels":
         """Only the kernels that take activations of `dtype`, which is torch's or its name."""
         if str(dtype).endswith("bfloat16"):

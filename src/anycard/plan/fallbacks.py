@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from anycard.checkpoint.encodings import BLOCK_ENCODINGS
 from anycard.checkpoint.weight_layout import WeightLayout
 from anycard.plan import card_kernels, table
 from anycard.plan.card_kernels import CardKernels, Kernel
@@ -36,6 +37,8 @@ def find(
         return None
     is_fused = experts_kernel is not None and not card.experts[0].uses_linear_kernels
     kernels = [one for one in (card.experts if is_fused else card.linear) if not one.fallback]
+    if stored and stored.encoding in BLOCK_ENCODINGS:
+        return Fallback(how, _advice_for_blocks(kernels, faulty, stored))
     if stored and stored.is_float:
         return Fallback(how, _advice_for_floats(kernels, is_fused, faulty, stored))
     return Fallback(how, _advice(kernels, is_fused, faulty))
@@ -76,6 +79,18 @@ def warnings(
 def _warning(group: table.LayerGroup, found: Fallback) -> str:
     named = f"{group.count} x {', '.join(group.names)} ({group.layout})"
     return f"{group.kernel} is a slow fallback: {named} {found.how}. {found.advice}"
+
+
+def _advice_for_blocks(
+    kernels: Sequence[Kernel], faulty: Collection[str], stored: WeightLayout
+) -> str:
+    if failed := _failed([kernel for kernel in kernels if kernel.suits(stored)], faulty):
+        return failed
+    advice = "No vendor's kernel takes K-quants and their like exactly."
+    for kernel in kernels:
+        if "int" in kernel.encodings and kernel.takes(4, symmetric=True) and kernel.takes_group(32):
+            return f"{advice} {kernel.name} takes the model's Q4_0 quant, which is less accurate."
+    return advice
 
 
 def _advice_for_floats(

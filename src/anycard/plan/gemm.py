@@ -5,10 +5,10 @@ As in `nn.Linear`, a matrix's rows are its out features and its columns are its 
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
-from anycard.checkpoint.encodings import ENCODINGS, EncodingName
+from anycard.checkpoint.encodings import BLOCK, BLOCK_ENCODINGS, ENCODINGS, EncodingName
 from anycard.checkpoint.weight_layout import WeightLayout, ceil_div, round_up
 from anycard.plan import card_kernels
 from anycard.plan.card_kernels import Kernel
@@ -70,6 +70,8 @@ class Gemm:
         group_bits = (kernel.scale_bits or encoding.scale_bits) + zero_point_bits
         scale_bits = ceil_div(self.rows, self.row_block) * self.groups * group_bits
         row_bits = self.columns * self.bits
+        if encoding.blocks:
+            row_bits += self.columns // BLOCK * encoding.blocks.sub_scale_bytes * 8
         if kernel.ours or not kernel.for_experts:  # vLLM's fused kernels keep one for a matrix.
             row_bits += encoding.row_scale_bits
         return (self.rows * row_bits + scale_bits) // 8
@@ -113,6 +115,8 @@ def plain(shard: Shard) -> Gemm:
 
 def kernel_bits(stored: WeightLayout) -> int:
     """The width that its codes are widened to. Most kernels take only 4 or 8 bits."""
+    if blocks := BLOCK_ENCODINGS.get(stored.encoding):
+        return blocks.bits
     return 4 if stored.bits <= 4 else 8
 
 
@@ -135,11 +139,16 @@ def candidates(
         yield plain(shard)
         return
     bits = kernel_bits(stored)
+    limit = fair_bytes(stored, shard, bits) * (1 + slack)
+    if stored.encoding == "q5_0":  # It is plain integers too, to a kernel that takes 5 bits.
+        integers = replace(stored, encoding="int")
+        for kernel in kernels:
+            if kernel.tuned and kernel.suits(integers):
+                yield from (p for p in _as_stored(kernel, integers, shard) if p.bytes <= limit)
     kernels = [kernel for kernel in kernels if kernel.suits(stored)]
     tuned_kernels = [kernel for kernel in kernels if kernel.tuned]
     tuned = [plan for kernel in tuned_kernels for plan in _as_stored(kernel, stored, shard)]
     tuned += [plan for kernel in tuned_kernels for plan in _rewritten(kernel, stored, shard)]
-    limit = fair_bytes(stored, shard, bits) * (1 + slack)
     yield from (plan for plan in tuned if plan.bytes <= limit)
 
     padding_kernels = {kernel.name for kernel in kernels if kernel.pads}
@@ -161,6 +170,8 @@ def candidates(
 
 def _as_stored(kernel: Kernel, stored: WeightLayout, shard: Shard) -> list[Gemm]:
     """The plans that keep codes of 2, 3, 5, 6 or 7 bits as narrow as they are."""
+    if stored.is_float:
+        return []
     if stored.bits == kernel_bits(stored) or not kernel.takes(stored.bits, stored.symmetric):
         return []
     return _smallest_first(_shapes(kernel, stored, shard, stored.bits, stored.symmetric))
@@ -204,10 +215,13 @@ def _shapes(
     fixed_group = ENCODINGS[stored.encoding].group
     # If the whole shard lies within one stored group, any group size is exact.
     first_group, last_group = shard.start // stored.group, (shard.stop - 1) // stored.group
-    in_one_group = first_group == last_group and not fixed_group
+    in_blocks = stored.encoding in BLOCK_ENCODINGS
+    in_one_group = first_group == last_group and not (fixed_group or in_blocks)
     sizes = {*divisors(stored.group), *kernel.groups}
     groups = [fixed_group] if fixed_group else filter(kernel.takes_group, sizes)
     groups = [group for group in groups if in_one_group or stored.group % group == 0]
+    if in_blocks:
+        groups = [group for group in groups if group % BLOCK == 0]
     if kernel.square_blocks:
         groups = [group for group in groups if shard.row_block % group == 0]
     for out_tile, in_tile in kernel.tiles:
@@ -220,6 +234,6 @@ def _shapes(
             lead = 0 if in_one_group else shard.start % group
             # vLLM's kernels need whole groups, and ours accept a shorter last one.
             step = in_tile if kernel.ours else math.lcm(in_tile, group)
-            width = round_up(lead + shard.columns, step)
+            width = round_up(lead + shard.columns, math.lcm(step, BLOCK) if in_blocks else step)
             row_block = group if kernel.square_blocks else 1
             yield plan(group=group, rows=out_features, lead=lead, width=width, row_block=row_block)

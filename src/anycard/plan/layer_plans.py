@@ -10,6 +10,8 @@ from anycard.plan.linear import LinearPlan
 from anycard.plan.model_plan import Device, LayerPlan
 from anycard.plan.rewrites import Rewrite
 
+LOOKUP = "lookup"  # In place of a kernel, for an embedding that nothing is multiplied by.
+
 
 def device_of(card: CardKernels) -> Device:
     return "cpu" if card.architecture == "cpu" else "gpu"

@@ -173,6 +173,8 @@ def linear_plan(name: str, layer: Layer, card: CardKernels, rank: Rank) -> linea
         if module.stored
     ]
     split = (rank.number, rank.of) if axes[0] == "columns" else (0, 1)
+    if layer.parts[0].leaf in names.TABLES:
+        card = card.only_ours()
     return linear.plan(parts, card, *split)
 
 

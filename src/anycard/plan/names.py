@@ -36,6 +36,7 @@ FUSED_INTO = {
     for place, part in enumerate(parts)
 }
 EMBEDDINGS = ("embed_tokens", "embeddings", "wte", "word_embeddings", "tok_embeddings", "embed_in")
+TABLES = (*EMBEDDINGS, "embed_tokens_per_layer")  # Every matrix whose rows are looked up by token.
 HEADS = ("lm_head", "embed_out", "output", "output_layer")
 FUSED_QKV = ("qkv_proj", "query_key_value", "c_attn", "W_pack", "wqkv", "Wqkv")
 ROUTERS = ("gate", "router", "shared_expert_gate")
@@ -46,7 +47,7 @@ _LEAVES: dict[Axis, str] = {
     "heads": "k_proj v_proj",
     "columns": "o_proj down_proj out_proj w2 wo fc2 c_proj dense dense_4h_to_h x_proj linear_fc2 "
     "linear_2 output_linear",
-    "vocabulary": " ".join((*EMBEDDINGS, *HEADS, "embed_tokens_per_layer")),
+    "vocabulary": " ".join((*TABLES, *HEADS)),
     "experts": "experts",
     "whole": "q_a_proj kv_a_proj_with_mqa f_a_proj g_a_proj wpe embed_positions per_layer_input_gate "
     f"per_layer_projection per_layer_model_projection fc1_latent_proj fc2_latent_proj {' '.join(ROUTERS)}",

@@ -5,7 +5,7 @@ The host only slices. The share goes to the card as it is stored, and is unpacke
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +41,8 @@ class Reader:
     name: str
     layout: WeightLayout
     tensors: Mapping[str, Tensor]  # By suffix.
+    # It unpacks every code that it is asked for, so it must be asked for few rows at a time.
+    reads_in_chunks: ClassVar[bool] = False
 
     @property
     def rows(self) -> int:

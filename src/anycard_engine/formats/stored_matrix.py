@@ -8,9 +8,20 @@ import torch
 from torch import Tensor
 
 from anycard.checkpoint.formats import registry
+from anycard.checkpoint.formats.ggml import FORMATS as GGML_FORMATS
 from anycard.checkpoint.weight_layout import WeightLayout, ceil_div
 from anycard.errors import AnycardError
-from anycard_engine.formats import awq, compressed, floating, gptq, int8, quark, slicing, sym_int4
+from anycard_engine.formats import (
+    awq,
+    compressed,
+    floating,
+    ggml,
+    gptq,
+    int8,
+    quark,
+    slicing,
+    sym_int4,
+)
 from anycard_engine.formats.base import Reader, Selection, Share
 
 # By the name of the format on the host.
@@ -27,6 +38,7 @@ READERS: dict[str, type[Reader]] = {
     "quark-int4": quark.QuarkReader,
     "quark-uint4": quark.QuarkReader,
     "sym_int4": sym_int4.SymInt4Reader,
+    **{format.name: ggml.GgmlReader for format in GGML_FORMATS.values()},
 }
 
 
@@ -54,6 +66,10 @@ class StoredMatrix:
     @property
     def rows(self) -> int:
         return self._reader.rows
+
+    @property
+    def reads_in_chunks(self) -> bool:
+        return self._reader.reads_in_chunks
 
     @property
     def input_scale(self) -> Tensor | None:
@@ -95,3 +111,8 @@ class StoredMatrix:
         columns = slicing.as_index(order[start:stop]) if stored.act_order else slice(start, stop)
         groups = slice(start // stored.group, ceil_div(stop, stored.group))
         return self._reader.share(Selection(slicing.as_index(rows), columns, groups, device))
+
+    def unpacked(self, rows: Tensor, blocks: slice, device: torch.device) -> ggml.Unpacked:
+        """For a block encoding: `rows`, and those blocks of 32 columns, on `device`."""
+        assert isinstance(self._reader, ggml.GgmlReader)
+        return self._reader.unpacked(slicing.as_index(rows), blocks, device)

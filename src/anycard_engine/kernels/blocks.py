@@ -56,19 +56,25 @@ def dequantize(
     words: Tensor, scales: Tensor, sub_scales: Tensor | None, kind: Blocks, group: int
 ) -> Tensor:
     """The weights in float32, without their row's scale."""
-    codes = unpack(words, kind.bits)
+    return weights(unpack(words, kind.bits), scales, sub_scales, kind, group)
+
+
+def weights(
+    codes: Tensor, scales: Tensor, sub_scales: Tensor | None, kind: Blocks, group: int
+) -> Tensor:
+    """`dequantize`, for codes that are a byte each."""
     rows, count = len(codes), codes.shape[1] // BLOCK
     table = constant(kind.table, torch.float32, codes.device)
     values = table[codes.int()] if kind.table else codes.float() - kind.zero
     # These are [rows, blocks, sub-blocks, 1 for the scale or 2 with the min].
-    factors = scales.float().view(rows, -1, 1, 2 if kind.has_mins else 1)
+    factors = scales.float().reshape(rows, -1, 1, 2 if kind.has_mins else 1)
     factors = factors.repeat_interleave(group // BLOCK, 1)[:, :count]
     if sub_scales is not None:
         if kind.has_mins and kind.sub_block == 16:
             sub_scales = torch.stack([sub_scales & 15, sub_scales >> 4 & 15], -1)
         factors = factors * sub_scales.reshape(rows, count, -1, factors.shape[3])
-    weights = values.view(*factors.shape[:3], -1) * factors[..., :1]
-    return (weights - factors[..., 1:] if kind.has_mins else weights).flatten(1)
+    scaled = values.view(*factors.shape[:3], -1) * factors[..., :1]
+    return (scaled - factors[..., 1:] if kind.has_mins else scaled).flatten(1)
 
 
 def _in_each_byte(width: int) -> int:

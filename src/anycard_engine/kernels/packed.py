@@ -1,6 +1,7 @@
 """Our CPU kernels, whose C++ is in `cpu/`: the layout that they read, and how to call them."""
 
 import os
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -9,7 +10,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from anycard.checkpoint.encodings import ENCODINGS, EncodingName
+from anycard.checkpoint.encodings import BLOCK_ENCODINGS, ENCODINGS, Blocks, EncodingName
 from anycard.errors import AnycardError
 
 PANEL = 16  # The kernel reads this many rows at a time.
@@ -68,6 +69,7 @@ class Matrix:
     lead: int = 0  # Columns of padding before the first in feature.
     encoding: EncodingName = "int"
     row_scales: Tensor | None = None
+    sub_scales: Tensor | None = None
 
     @classmethod
     def plain(cls, weight: Tensor) -> "Matrix | None":
@@ -95,11 +97,17 @@ class Matrix:
 
     def fields(self, first_output: int) -> list[int]:
         """The fields of `Matrix` in cpu/kernel.h, in order."""
-        tensors = self.words, self.scales, self.zeros, self.gather, self.row_scales
-        columns = self.words.shape[1] * (1 if self.bits == 16 else 32 // self.bits)
+        tensors = self.words, self.scales, self.zeros, self.gather, self.row_scales, self.sub_scales
+        columns = self.words.shape[1] if self.bits == 16 else self.words.shape[1] * 32 // self.bits
+        blocks = BLOCK_ENCODINGS.get(self.encoding)
+        kind = blocks or Blocks(self.bits)
         return [
             *(0 if tensor is None else tensor.data_ptr() for tensor in tensors),
-            list(ENCODINGS).index(self.encoding),
+            len(ENCODINGS) - len(BLOCK_ENCODINGS)
+            if blocks
+            else list(ENCODINGS).index(self.encoding),
+            *(kind.zero, kind.has_mins, kind.sub_block, bool(kind.table)),
+            *struct.unpack("2q", struct.pack("16b", *(kind.table or [0] * 16))),
             *(self.bits, self.group, self.rows, columns, self.lead, self.inputs, first_output),
         ]
 

@@ -1,5 +1,7 @@
 """The last resort: exact, slow, and in plain torch. One tile is unpacked at a time."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from anycard.checkpoint.encodings import BLOCK_ENCODINGS
 from anycard_engine.kernels import blocks
 
 TILE_WEIGHTS = 1 << 18  # A megabyte in float32, which stays in cache.
+LOOK_UP_WEIGHTS = 1 << 22  # Few launches on a card, and still little memory.
 
 
 @torch.library.custom_op("anycard::tile_linear", mutates_args=())
@@ -33,6 +36,54 @@ def linear(
         product = inputs @ weights.T
         out[:, tile] = product if row_scales is None else product * row_scales[tile].T
     return out
+
+
+@torch.library.custom_op("anycard::look_up", mutates_args=())
+def look_up(
+    ids: Tensor,
+    words: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    bits: int,
+    group: int,
+    encoding: str,
+    row_scales: Tensor | None,
+    sub_scales: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The rows `ids` of an embedding. Its tensors may be in the CPU kernel's panels."""
+
+    def rows(tensor: Tensor, chosen: Tensor) -> Tensor:
+        if tensor.dim() == 2:
+            return tensor[chosen]
+        return tensor[chosen // tensor.shape[2], :, chosen % tensor.shape[2]].contiguous()
+
+    out = _empty_rows(
+        ids, words, scales, zeros, bits, group, encoding, row_scales, sub_scales, dtype
+    )
+    step = max(1, LOOK_UP_WEIGHTS // out.shape[1])
+    for first in range(0, len(ids), step):
+        chosen = ids[first : first + step]
+        own_zeros, own_sub_scales = (
+            None if t is None else rows(t, chosen) for t in (zeros, sub_scales)
+        )
+        found = dequantize(
+            rows(words, chosen),
+            rows(scales, chosen),
+            own_zeros,
+            own_sub_scales,
+            bits,
+            group,
+            encoding,
+        )
+        out[first : first + step] = found if row_scales is None else found * row_scales[chosen]
+    return out
+
+
+@look_up.register_fake
+def _empty_rows(ids: Tensor, words: Tensor, *others: Any) -> Tensor:
+    bits, dtype = others[2], others[-1]
+    return words.new_empty(ids.shape[0], words.shape[1] * 32 // bits, dtype=dtype)
 
 
 def dequantize(

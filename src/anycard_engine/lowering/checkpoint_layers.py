@@ -128,6 +128,17 @@ class CheckpointLayers:
                 self.surplus_biases.add(f"{module}.bias")
         return found
 
+    def embedding(self, layer: Any, prefix: str) -> NamedLayout | None:
+        """The table behind an embedding. Many models give their main one no prefix."""
+        module = self._module(prefix)
+        if module is None and prefix.rpartition(".")[2] in ("", "embedding", *names.EMBEDDINGS):
+            tables = (
+                m for m in self.checkpoint.modules if m.rpartition(".")[2] in names.EMBEDDINGS
+            )
+            module = next(tables, None)
+        stored = module and self.checkpoint.stored(module, layer.embedding_dim)
+        return (module, stored) if module and stored else None
+
     def experts(self, layer: Any, prefix: str) -> dict[int, dict[Role, NamedLayout]] | None:
         """Each expert's matrices, or None as in `linear`.
 

@@ -7,6 +7,7 @@ from torch import nn
 
 from anycard.plan import card_kernels
 from anycard.plan.card_kernels import Kernel
+from anycard.plan.layer_plans import LOOKUP
 from anycard.plan.model_plan import ModelPlan
 
 # A kernel of vLLM's needs no module of its own, unless we prepare its weights differently.
@@ -28,6 +29,6 @@ def implementation(kernel: Kernel) -> Any:
 
 def prepare_model(model: nn.Module, plan: ModelPlan, is_compiled: bool) -> list[str | None]:
     """Calls `prepare_model` of each linear kernel in `plan`, and returns what each does."""
-    names = sorted({layer.kernel for layer in plan.layers if layer.kernel})
+    names = sorted({layer.kernel for layer in plan.layers if layer.kernel} - {LOOKUP})
     kernels = [kernel for kernel in map(card_kernels.named, names) if not kernel.for_experts]
     return [implementation(kernel).prepare_model(model, is_compiled) for kernel in kernels]

@@ -19,6 +19,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 from anycard.checkpoint.weight_layout import WeightLayout
 from anycard.errors import AnycardError
 from anycard.plan import layer_plans, linear
+from anycard.plan.card_kernels import CardKernels
 from anycard.plan.kernel_timings import Shape
 from anycard.plan.model_plan import Device, LayerPlan
 from anycard_engine.formats.stored_matrix import StoredMatrix
@@ -65,7 +66,7 @@ class LoweredLinearMethod(LinearMethodBase, weight_loaders.Lowered):  # type: ig
         ranks = input_size // input_size_per_partition
         self.plan = linear.plan(
             self._parts,
-            kernel_choice.card().for_dtype(params_dtype),
+            self.kernels(params_dtype),
             column_rank=layer.tp_rank if ranks > 1 else 0,
             column_ranks=ranks,
             accepts=lambda gemm: kernel_choice.accepts(gemm, params_dtype),
@@ -81,6 +82,9 @@ class LoweredLinearMethod(LinearMethodBase, weight_loaders.Lowered):  # type: ig
         self._placeholders = weight_loaders.open_all(
             layer, self._dtypes, lambda *a, **k: self._take(layer, *a, **k)
         )
+
+    def kernels(self, dtype: torch.dtype) -> CardKernels:
+        return kernel_choice.card().for_dtype(dtype)
 
     def _matrix_of_each_output(self, layer: Any) -> list[tuple[str, WeightLayout]]:
         """The checkpoint's matrix for each output partition. Several may come from one matrix."""

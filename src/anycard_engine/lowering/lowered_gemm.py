@@ -40,7 +40,7 @@ class LoweredGemm(base.GemmWeights):
 
     def write(self, source: StoredMatrix, rows: Tensor, first: int = 0) -> None:
         """Rewrites the source's `rows` into this matrix, from its row `first` on."""
-        buffers = Buffers(self.words, self.scales, self.zeros, self.row_scales)
+        buffers = Buffers(self.words, self.scales, self.zeros, self.row_scales, self.sub_scales)
         rewrite.write(buffers.at(slice(first, None)), source, self.gemm, rows)
         if self.gather is not None:
             self.gather.copy_(rewrite.input_columns(source, self.gemm))

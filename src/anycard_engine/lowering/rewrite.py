@@ -1,13 +1,14 @@
 """Carries out a plan: writes a checkpoint's matrix in the layout that its kernel takes."""
 
 import os
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from anycard.checkpoint.encodings import ENCODINGS
+from anycard.checkpoint.encodings import BLOCK, BLOCK_ENCODINGS, ENCODINGS
 from anycard.checkpoint.weight_layout import WeightLayout
 from anycard.plan import card_kernels
 from anycard.plan.gemm import Gemm
@@ -15,6 +16,7 @@ from anycard_engine.formats.base import Share
 from anycard_engine.formats.packing import pack, unpack_all
 from anycard_engine.formats.slicing import chunk_rows
 from anycard_engine.formats.stored_matrix import StoredMatrix
+from anycard_engine.kernels import blocks
 
 PADDING = -1  # In a list of source rows, this stands for a row of zeros.
 
@@ -25,7 +27,8 @@ class Buffers(NamedTuple):
     words: Tensor  # [rows, packed columns]; the weights themselves at 16 bits.
     scales: Tensor | None  # [rows, groups]; uint8 where the encoding has a byte for each.
     zeros: Tensor | None  # [rows, groups], a byte each.
-    row_scales: Tensor | None = None  # [rows, 1] in float32, for NVFP4.
+    row_scales: Tensor | None = None  # [rows, 1] in float32, for NVFP4 and IQ1 to IQ3.
+    sub_scales: Tensor | None = None  # For a block encoding: `kernels.blocks` has its layout.
 
     @classmethod
     def allocate(cls, gemm: Gemm, dtype: torch.dtype, *stack: int) -> "Buffers":
@@ -33,19 +36,30 @@ class Buffers(NamedTuple):
         if gemm.bits == 16:
             return cls(torch.zeros(*rows, gemm.columns, dtype=dtype), None, None)
         encoding = ENCODINGS[gemm.encoding]
+        words = torch.zeros(*rows, gemm.columns * gemm.bits // 32, dtype=torch.int32)
+        row_scales = torch.zeros(*rows, 1, dtype=torch.float32) if encoding.row_scale_bits else None
+        if kind := encoding.blocks:
+            halves, count = (
+                gemm.groups * encoding.scale_bits // 16,
+                gemm.columns // BLOCK * kind.sub_scale_bytes,
+            )
+            sub_scales = torch.zeros(*rows, count, dtype=torch.int8) if count else None
+            return cls(
+                words, torch.zeros(*rows, halves, dtype=torch.float16), None, row_scales, sub_scales
+            )
         # A kernel that keeps wider scales gets them unrounded.
         scale_bits = max(encoding.scale_bits, card_kernels.named(gemm.kernel).scale_bits)
         scale_dtype = {8: torch.uint8, 16: dtype, 32: torch.float32}[scale_bits]
         return cls(
-            torch.zeros(*rows, gemm.columns * gemm.bits // 32, dtype=torch.int32),
+            words,
             torch.zeros(*rows, gemm.groups, dtype=scale_dtype),
             None if gemm.symmetric else torch.zeros(*rows, gemm.groups, dtype=torch.uint8),
-            torch.zeros(*rows, 1, dtype=torch.float32) if encoding.row_scale_bits else None,
+            row_scales,
         )
 
     def at(self, *index: int | slice) -> "Buffers":
-        scales, zeros, row_scales = (None if one is None else one.data[index] for one in self[1:])
-        return Buffers(self.words.data[index], scales, zeros, row_scales)
+        others = (None if one is None else one.data[index] for one in self[1:])
+        return Buffers(self.words.data[index], *others)
 
 
 def works_on_host() -> bool:
@@ -64,13 +78,22 @@ def write(target: Buffers, source: StoredMatrix, gemm: Gemm, rows: Tensor) -> No
             if part is not None:
                 part.zero_()  # A scale of zero makes a row of padding.
     start, stop = gemm.shard.start, gemm.shard.stop
+    if source.reads_in_chunks:
+        step = chunk_rows(source.stored.columns, device)
+        stretches = [
+            slice(first, min(first + step, stretch.stop))
+            for stretch in stretches
+            for first in range(stretch.start, stretch.stop, step)
+        ]
     for stretch in stretches:
         into = target.at(stretch)
         if gemm.bits == 16:
             into.words.copy_(source.plain(rows[stretch], start, stop))
+        elif gemm.encoding in BLOCK_ENCODINGS:
+            _write_blocks(into, source, gemm, rows[stretch], device)
         else:
             share = source.share(rows[stretch], start, stop, device)
-            _write_share(into, share, source.stored, gemm)
+            _write_share(into, share, replace(source.stored, encoding=gemm.encoding), gemm)
 
 
 def _between_padding(rows: Tensor) -> list[slice]:
@@ -78,6 +101,22 @@ def _between_padding(rows: Tensor) -> list[slice]:
     is_real = pad((rows != PADDING).int(), (1, 1))
     edges = is_real.diff().nonzero().flatten().tolist()
     return [slice(*pair) for pair in zip(edges[::2], edges[1::2], strict=True)]
+
+
+def _write_blocks(
+    target: Buffers, source: StoredMatrix, gemm: Gemm, rows: Tensor, device: torch.device
+) -> None:
+    """A min leaves no code that means zero. So here the padding keeps the neighbouring rank's
+    weights, and only its inputs are zero."""
+    assert target.scales is not None
+    first = (gemm.shard.start - gemm.lead) // BLOCK
+    found = source.unpacked(rows, slice(first, first + gemm.width // BLOCK), device)
+    target.words.copy_(blocks.pack(found.codes.flatten(1), gemm.bits))
+    target.scales.copy_(found.scales[:, :: gemm.group // BLOCK].flatten(1))
+    if target.sub_scales is not None and found.sub_scales is not None:
+        target.sub_scales.copy_(found.sub_scales.flatten(1))
+    if target.row_scales is not None:
+        target.row_scales.fill_(BLOCK_ENCODINGS[gemm.encoding].row_scale)
 
 
 def _write_share(target: Buffers, share: Share, stored: WeightLayout, gemm: Gemm) -> None:

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from anycard.checkpoint.encodings import BLOCK_ENCODINGS
+from anycard.checkpoint.formats import ggml
 from anycard.checkpoint.weight_layout import WeightLayout, round_up
 from anycard.plan import card_kernels
 from anycard.plan.gemm import Gemm, Shard
@@ -55,7 +57,8 @@ NOT_OFFERED = Outcome("unchecked", "vLLM does not offer it for this layout")
 def of_linear(kernel: str, planned: Gemm, dtype: object) -> Trial:
     """The planned layout, on a matrix so small that the layers of a model share a trial."""
     group = planned.group
-    in_features = group if planned.groups == 1 else round_up(2 * SIZE, math.lcm(group, SIZE // 2))
+    is_one_group = planned.groups == 1 and planned.encoding not in BLOCK_ENCODINGS
+    in_features = group if is_one_group else round_up(2 * SIZE, math.lcm(group, SIZE // 2))
     gemm = replace(
         planned,
         shard=Shard(SIZE, 0, in_features, planned.row_block),
@@ -78,6 +81,9 @@ def of_experts(kernel: str, planned: Gemm, act_order: bool, dtype: object) -> Tr
 
 def _stored(kernel: str, planned: Gemm, columns: int, group: int) -> WeightLayout:
     record = card_kernels.named(kernel)
+    if planned.encoding in BLOCK_ENCODINGS:
+        format = ggml.of_encoding(planned.encoding)
+        return format.layout_of(SIZE, columns, frozenset({format.codes}), run=group)
     return WeightLayout(
         packing="compressed" if planned.encoding == "int" else planned.encoding,
         rows=SIZE,

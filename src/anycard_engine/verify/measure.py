@@ -16,6 +16,7 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from anycard.checkpoint.encodings import BLOCK_ENCODINGS
 from anycard.checkpoint.weight_layout import WeightLayout, ceil_div
 from anycard.plan import card_kernels
 from anycard_engine.formats import compressed
@@ -26,7 +27,7 @@ from anycard_engine.lowering.experts.general import OAI_ALPHA, OAI_LIMIT
 from anycard_engine.lowering.lowered_gemm import LoweredGemm
 from anycard_engine.lowering.sym_int4 import SymInt4Config
 from anycard_engine.selftest.trial import Trial
-from anycard_engine.verify import floats
+from anycard_engine.verify import blocks, floats
 
 TOKENS = (1, 4, 72)  # Kernels switch code between decode, small batches and prefill.
 EXPERTS, CHOSEN = 4, 2
@@ -164,6 +165,8 @@ def join_alone(device: torch.device) -> None:
 
 def _matrix(stored: WeightLayout, dtype: torch.dtype) -> tuple[StoredMatrix, Tensor]:
     """A random matrix in `stored`'s layout, and the same matrix dequantized."""
+    if stored.encoding in BLOCK_ENCODINGS:
+        return blocks.matrix(stored)
     if stored.is_float:
         return floats.matrix(stored)
     levels, shape = 1 << stored.bits, (stored.rows, ceil_div(stored.columns, stored.group))

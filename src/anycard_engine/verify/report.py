@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from vllm.platforms import current_platform
 
+from anycard.checkpoint.encodings import BLOCK_ENCODINGS
+from anycard.checkpoint.formats import ggml
 from anycard.checkpoint.weight_layout import WeightLayout
 from anycard.plan import card_kernels, gemm, linear
 from anycard.process import say
@@ -41,12 +43,18 @@ FLOAT_LAYOUTS = [
     _MXFP4,
     replace(_MXFP4, biased_expert=True),
 ]
+# One of ggml's types for each block encoding.
+BLOCK_LAYOUTS = [
+    format.layout_of(SIZE, SIZE, frozenset({format.codes}))
+    for format in map(ggml.of_encoding, BLOCK_ENCODINGS)
+]
 
 
 def trials(card: card_kernels.CardKernels) -> Iterator[Trial]:
+    layouts = LAYOUTS + FLOAT_LAYOUTS + BLOCK_LAYOUTS
     for dtype in ("float16", "bfloat16"):
         kernels = card.for_dtype(dtype)
-        for layout, kernel in product(LAYOUTS + FLOAT_LAYOUTS, kernels.linear + kernels.experts):
+        for layout, kernel in product(layouts, kernels.linear + kernels.experts):
             stored = replace(layout, quantized_inputs=kernel.quantizes_inputs)
             if kernel.for_experts:
                 if kernel.uses_linear_kernels or kernel.suits(stored):

@@ -7,6 +7,7 @@ from anycard.checkpoint.formats import (
     compressed,
     compressed_tensors,
     fp8,
+    ggml,
     gptq,
     int8,
     modelopt,
@@ -33,6 +34,7 @@ FORMATS: tuple[LoweredFormat, ...] = (
     fp8.Fp8(),
     nvfp4.NvFp4(),
     mxfp4.MxFp4(),
+    *ggml.FORMATS.values(),
     compressed.Compressed(),
     plain.Plain(),
     sym_int4.SymInt4(),
@@ -50,6 +52,7 @@ METHODS: dict[str, QuantMethod] = {
         mxfp4.METHOD,
         modelopt.METHOD,
         quark.METHOD,
+        ggml.METHOD,
         compressed_tensors.method(tuple(LOWERED.values())),
     )
 }

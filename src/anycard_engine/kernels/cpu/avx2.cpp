@@ -1,4 +1,5 @@
 // Every x86 CPU that the engine runs on.
+#include "blocks.h"
 #include "bytes.h"
 #include "fp8.h"
 #include "packed.h"
@@ -11,6 +12,7 @@ namespace {
 // FP4's sums may wrap on the way, but they begin at their starts and so end within range.
 struct Avx2 : OnBytes<Bits256> {
   static constexpr int kTokens = 4;
+  static constexpr bool kSumsInHalves = true;
 
   INLINE void prepare(const float* inputs, const Matrix& matrix, Block& block) {
     prepare_in_halves(inputs, matrix, block);
@@ -57,6 +59,6 @@ struct Avx2 : OnBytes<Bits256> {
 
 }  // namespace
 
-const Path kAvx2 = {kPacked<Avx2>, Plain<Bits256>::kKernel, kFp8<Fp8OnBytes<Avx2, 4>>};
+const Path kAvx2 = {kPacked<Avx2>, Plain<Bits256>::kKernel, kFp8<Fp8OnBytes<Avx2, 4>>, kBlocks<Avx2>};
 
 }  // namespace anycard

@@ -81,6 +81,7 @@ struct Fp8OnBf16 : Avx512Bf16 {
 
 }  // namespace
 
-const Path kAvx512Bf16 = {kPacked<Avx512Bf16>, Plain<Bits512>::kKernel, kFp8<Fp8OnBf16>};
+// It has no kernel of its own for GGUF's blocks, and `path_for` gives it VNNI's.
+const Path kAvx512Bf16 = {kPacked<Avx512Bf16>, Plain<Bits512>::kKernel, kFp8<Fp8OnBf16>, {}};
 
 }  // namespace anycard

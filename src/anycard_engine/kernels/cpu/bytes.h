@@ -50,6 +50,7 @@ struct OnBytes : Width {
   using Ints = typename Width::Ints;
   using Floats = typename Width::Floats;
   using Sums = Ints;
+  static constexpr bool kSumsInHalves = false;  // Whether small codes are summed in 16 bits.
 
   struct Block {
     int32_t values[kBlock / 4];

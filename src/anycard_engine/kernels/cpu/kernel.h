@@ -17,9 +17,20 @@ enum class Float { bfloat16, float16, float32 };
 constexpr int size_of(Float type) { return type == Float::float32 ? 4 : 2; }
 
 // In the order of `ENCODINGS` in checkpoint/encodings.py, which says what each means.
-enum class Encoding : int64_t { integer, fp8, mxfp8, nvfp4, mxfp4 };
+// The last stands for all of GGUF's block encodings.
+enum class Encoding : int64_t { integer, fp8, mxfp8, nvfp4, mxfp4, blocks };
 
-constexpr bool has_byte_scales(Encoding encoding) { return encoding > Encoding::fp8; }
+constexpr bool has_byte_scales(Encoding encoding) {
+  return encoding > Encoding::fp8 && encoding != Encoding::blocks;
+}
+
+// The class of this name in checkpoint/encodings.py.
+struct Blocks {
+  int64_t zero, has_mins, sub_block, has_table;
+  int8_t table[16];
+
+  bool operator==(const Blocks&) const = default;
+};
 
 // One row of the table that packed.py makes.
 struct Matrix {
@@ -27,8 +38,10 @@ struct Matrix {
   const char* scales;       // [rows / 16, groups, 16]
   const uint8_t* zeros;     // As the scales, or null if each is the middle code.
   const int32_t* gather;    // The input that each column reads, or null.
-  const float* row_scales;  // NVFP4's, or null.
+  const float* row_scales;  // Or null.
+  const int8_t* sub_scales;  // [rows / 16, bytes, 16], or null.
   Encoding encoding;
+  Blocks kind;
   int64_t bits, group;
   int64_t rows;     // Without padding.
   int64_t columns;  // With it.
@@ -65,7 +78,7 @@ struct Kernel {
 };
 
 struct Path {
-  Kernel packed, plain, fp8;
+  Kernel packed, plain, fp8, blocks;
 };
 
 extern const Path kAvx2, kAvxVnni, kAvx512Vnni, kAvx512Bf16;

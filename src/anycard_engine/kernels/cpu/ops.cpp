@@ -16,11 +16,12 @@ struct Choice {
 // Fastest first.
 const std::array<Choice, 4>& choices() {
   static const bool avx512 = __builtin_cpu_supports("x86-64-v4");
+  static const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   static const std::array<Choice, 4> all = {{
-      {"avx512-vnni", kAvx512Vnni, avx512 && __builtin_cpu_supports("avx512vnni")},
+      {"avx512-vnni", kAvx512Vnni, vnni},
       {"avx-vnni", kAvxVnni, __builtin_cpu_supports("avxvnni") != 0},
       {"avx2", kAvx2, true},
-      {"avx512-bf16", kAvx512Bf16, avx512 && __builtin_cpu_supports("avx512bf16")},
+      {"avx512-bf16", kAvx512Bf16, vnni && __builtin_cpu_supports("avx512bf16")},
   }};
   return all;
 }
@@ -45,8 +46,9 @@ const Path& path_named(std::string_view name) {
 Path path_for(std::string_view name, Float type) {
   static const bool has_fast_bf16 = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
   const Path& named = path_named(name);
+  if (&named == &kAvx512Bf16) return {named.packed, named.plain, named.fp8, kAvx512Vnni.blocks};
   if (&named != &kAvx512Vnni || type != Float::bfloat16 || !has_fast_bf16) return named;
-  return {named.packed, named.plain, kAvx512Bf16.fp8};
+  return {named.packed, named.plain, kAvx512Bf16.fp8, named.blocks};
 }
 
 std::span<const Matrix> matrices_of(const Tensor& table) {

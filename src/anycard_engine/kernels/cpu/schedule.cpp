@@ -39,11 +39,12 @@ struct Pass {
 bool read_alike(const Product& first, const Product& second) {
   const Matrix &a = *first.matrix, &b = *second.matrix;
   return first.tokens.data() == second.tokens.data() && a.gather == b.gather && a.bits == b.bits &&
-         a.encoding == b.encoding && a.columns == b.columns && a.lead == b.lead;
+         a.encoding == b.encoding && a.kind == b.kind && a.columns == b.columns && a.lead == b.lead;
 }
 
 const Kernel& kernel_for(const Matrix& matrix, const Path& path) {
   if (matrix.bits == 16) return path.plain;
+  if (matrix.encoding == Encoding::blocks) return path.blocks;
   return matrix.is_fp8() ? path.fp8 : path.packed;
 }
 
@@ -123,7 +124,7 @@ void run_unit(const Pass& pass, int64_t unit, Float type, const char* scratch) {
   const bool has_next = row + rows < matrix.rows;
   const char* const next = matrix.words + (row + rows) * matrix.row_bytes(type);
   const int64_t pace = ceil_div(unit_bytes, kLine * matrix.blocks() * tiles.parts);
-  if (has_next && matrix.scales && !has_byte_scales(matrix.encoding)) {
+  if (has_next && matrix.scales && matrix.encoding <= Encoding::fp8) {
     fetch_groups(matrix, type, row + rows, rows);
   }
   alignas(kLine) float totals[kMostTokens * kMostRows];

@@ -24,6 +24,7 @@ struct Bits256 {
   INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
   INLINE Floats all(float value) { return _mm256_set1_ps(value); }
   INLINE Ints bytes(const uint8_t* at) { return Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(at))); }
+  INLINE Ints signed_bytes(const int8_t* at) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(at))); }
   INLINE Ints pairs_dot(Ints a, Ints b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
   // These three work within each 16 bytes.
   INLINE Ints look_up(__m128i table, Ints indices) {
@@ -69,6 +70,9 @@ struct Bits512 {
   INLINE Floats all(float value) { return _mm512_set1_ps(value); }
   INLINE Ints bytes(const uint8_t* at) {
     return Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at))));
+  }
+  INLINE Ints signed_bytes(const int8_t* at) {
+    return Ints(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at))));
   }
   INLINE Ints pairs_dot(Ints a, Ints b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
   INLINE Ints look_up(__m128i table, Ints indices) {

@@ -26,6 +26,7 @@ class GemmWeights(nn.Module):
     scales: Tensor | None
     zeros: Tensor | None
     row_scales: Tensor | None
+    sub_scales: Tensor | None
     gather: Tensor | None  # With act-order, the in feature that each column reads.
     bias: Tensor | None
     # For NVFP4 with 4-bit activations: the largest input that calibration saw, over 6 * 448.

@@ -18,12 +18,12 @@ class CPUPacked(LinearKernel):
     def prepare(self, weights: GemmWeights) -> None:
         gemm = weights.gemm
         words = packed.in_panels(weights.words.data)
-        scales, zeros = (
+        scales, zeros, sub_scales = (
             None if tensor is None else packed.in_panels(tensor.data)
-            for tensor in (weights.scales, weights.zeros)
+            for tensor in (weights.scales, weights.zeros, weights.sub_scales)
         )
         row_scales = None if weights.row_scales is None else weights.row_scales.data
-        register(weights, Buffers(words, scales, zeros, row_scales))
+        register(weights, Buffers(words, scales, zeros, row_scales, sub_scales))
         if weights.gather is not None:  # The kernel reads no input for a column marked -1.
             weights.gather[: gemm.lead] = -1
             weights.gather[gemm.lead + gemm.shard.columns :] = -1
@@ -39,6 +39,7 @@ class CPUPacked(LinearKernel):
             lead=gemm.lead,
             encoding=gemm.encoding,
             row_scales=row_scales,
+            sub_scales=sub_scales,
         )
         self._linear = packed.Linear([self.matrix])
 

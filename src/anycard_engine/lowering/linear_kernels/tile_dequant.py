@@ -18,5 +18,6 @@ class TileDequant(LinearKernel):
             gemm.group,
             gemm.encoding,
             weights.row_scales,
+            weights.sub_scales,
         )
         return out if bias is None else out.add_(bias)
