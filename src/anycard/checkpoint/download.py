@@ -66,6 +66,10 @@ class Download:
     files: Sequence[File]
 
     @property
+    def snapshot(self) -> Path:
+        return _repo_folder(self.model, self.cache) / "snapshots" / self.commit
+
+    @property
     def missing_bytes(self) -> int:
         return sum(max(file.size - file.have(), 0) for file in self.files)
 
@@ -79,21 +83,35 @@ class Download:
             )
 
 
-def plan(model: str, revision: str | None, cache: Path, *, mistral: bool = False) -> Download:
-    repo_folder = cache / file_download.repo_folder_name(repo_id=model, repo_type="model")
+def _repo_folder(model: str, cache: Path) -> Path:
+    return cache / file_download.repo_folder_name(repo_id=model, repo_type="model")
+
+
+def plan(
+    model: str,
+    revision: str | None,
+    cache: Path,
+    *,
+    mistral: bool = False,
+    only: Sequence[str] = (),
+) -> Download:
+    """`only` names the files of one GGUF quant, which needs no others."""
+    repo_folder = _repo_folder(model, cache)
     disable_progress_bars()
     with _failures(model):
         commit = hf.model_info(model, revision=revision).sha or ""
         tree = hf.list_repo_tree(model, revision=commit, recursive=True)
         listed = {entry.path: entry for entry in tree if isinstance(entry, hf.RepoFile)}
         indexed: set[str] = set()
-        if INDEX_FILE in listed and not mistral:
+        if INDEX_FILE in listed and not (mistral or only):
             index = Path(hf.hf_hub_download(model, INDEX_FILE, revision=commit, cache_dir=cache))
             indexed = shards.indexed_files(Folder(index.parent))
     if not listed:
         raise AnycardError(f"the hub lists no files for {model}", "Check HF_ENDPOINT.")
+    if absent := [name for name in only if name not in listed]:
+        raise AnycardError(f"{model}/{absent[0]} is missing", "Use another quant of this model.")
     files = []
-    for name in wanted(list(listed), indexed, mistral=mistral):
+    for name in only or wanted(list(listed), indexed, mistral=mistral):
         entry = listed[name]
         digest = entry.lfs.sha256 if entry.lfs else entry.blob_id
         if not re.fullmatch(r"[0-9a-f]+", str(digest)) or not isinstance(entry.size, int):

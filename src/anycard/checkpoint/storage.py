@@ -132,12 +132,12 @@ def locate(name: str, revision: str | None) -> tuple[Path | str, str | None]:
     """A folder or a hub id, and the revision, which a URL may hold."""
     name = name.strip()
     if HUB_URL.match(name):
-        return _from_url(name, revision)
+        return parse_url(name, revision)[:2]
     path = Path(name).expanduser() if name.startswith("~/") else Path(name)
     if path.is_file() and (path.name == "config.json" or path.suffix == ".safetensors"):
         return path.parent, None
     if name and path.is_dir():
-        return _snapshot(path, revision), None
+        return snapshot(path, revision), None
     if path.suffix.lower() == ".gguf" and path.exists():
         raise gguf(name)
     if path.exists() or name.startswith(("/", ".", "~")) or name.rstrip("/").count("/") > 1:
@@ -157,28 +157,27 @@ def gguf(name: str) -> Unreadable:
     )
 
 
-def _snapshot(folder: Path, revision: str | None) -> Path:
+def snapshot(folder: Path, revision: str | None) -> Path:
     """A model's folder in the hub's cache holds its files one level down."""
     ref = folder / "refs" / (revision or "main")
     if ref.is_file():
-        snapshot = folder / "snapshots" / ref.read_text(errors="replace").strip()
+        found = folder / "snapshots" / ref.read_text(errors="replace").strip()
     else:  # A download by commit leaves no ref.
         snapshots = sorted(folder.glob("snapshots/*"))
         matching = [path for path in snapshots if path.name.startswith(revision or "")]
         if not snapshots or (folder / "config.json").exists():
             return folder
-        snapshot = (
-            matching[0] if len(matching) == 1 else folder / "snapshots" / (revision or "main")
-        )
-    if not snapshot.is_dir():
+        found = matching[0] if len(matching) == 1 else folder / "snapshots" / (revision or "main")
+    if not found.is_dir():
         raise AnycardError(
             f"{folder} holds no snapshot of the revision '{revision or 'main'}'",
             "Name one of the folders in its snapshots/, or download the model again.",
         )
-    return snapshot
+    return found
 
 
-def _from_url(url: str, revision: str | None) -> tuple[str, str | None]:
+def parse_url(url: str, revision: str | None) -> tuple[str, str | None, str]:
+    """The hub id, the revision, and the path in the repository."""
     hub.require_valid_endpoint()
     import huggingface_hub as hf
 
@@ -190,4 +189,4 @@ def _from_url(url: str, revision: str | None) -> tuple[str, str | None]:
         raise AnycardError(
             "that URL is not a model's page on the hub", "Write the model as org/name."
         )
-    return found.id, revision or found.revision
+    return found.id, revision or found.revision, found.path_in_repo
