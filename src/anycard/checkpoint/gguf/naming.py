@@ -8,8 +8,8 @@ from pathlib import Path
 
 from anycard.checkpoint import hub, storage
 from anycard.checkpoint.faults import Unreadable
-from anycard.checkpoint.gguf import header, ollama, quants, sources
-from anycard.checkpoint.gguf.sources import Source
+from anycard.checkpoint.gguf import header, ollama, places, quants
+from anycard.checkpoint.gguf.places import Source
 from anycard.errors import AnycardError
 from anycard.process import say
 
@@ -69,7 +69,7 @@ def find(
     if isinstance(place, Path) or hub.cached_copy(place, revision, cache_dir):
         return None
     try:
-        return sources.of_storage(storage.Repository(place, revision), None, place, revision)
+        return places.of_storage(storage.Repository(place, revision), None, place, revision)
     except Unreadable as error:
         return in_place_of_hub(name, error, revision, cache_dir, on_note)
 
@@ -83,7 +83,7 @@ def evident(
     """The model, if the name or this machine's files show that it is GGUF."""
     found = _meaning(name, revision)
     if isinstance(found, _OnHub):
-        return sources.on_hub(found.repository, found.tag, found.revision, cache_dir, on_note)
+        return places.on_hub(found.repository, found.tag, found.revision, cache_dir, on_note)
     return found
 
 
@@ -114,7 +114,7 @@ def in_place_of_hub(
     place, revision = storage.locate(name, revision)
     if error.code not in hub.CODES:
         return None
-    if source := sources.cached(str(place), None, revision, cache_dir):
+    if source := places.cached(str(place), None, revision, cache_dir):
         on_note(f"{error.cause}; using the copy downloaded before")
     elif not revision and "/" in name and (source := _in_ollama(name.strip())):
         on_note(f"{error.cause}; using {source.name}")
@@ -137,12 +137,12 @@ def _meaning(name: str, revision: str | None) -> Source | _OnHub | None:
         return None
     path = _expanded(name)
     if os.path.isdir(path):  # noqa: PTH112 (Path raises on a long name)
-        return sources.of_folder(storage.snapshot(path, revision), None)
+        return places.of_folder(storage.snapshot(path, revision), None)
     if os.path.exists(path):  # noqa: PTH110
-        return sources.of_file(path) if _is_gguf(path) else None
+        return places.of_file(path) if _is_gguf(path) else None
     base, tag = _without_tag(name)
     if tag and os.path.isdir(_expanded(base)):  # noqa: PTH112
-        return sources.of_folder(storage.snapshot(_expanded(base), revision), tag)
+        return places.of_folder(storage.snapshot(_expanded(base), revision), tag)
     if tag and (source := _in_ollama(name)):
         return source
     if tag and HUB_ID.fullmatch(base):
@@ -189,7 +189,7 @@ def _in_ollama(text: str) -> Source | None:
     if not (model := name and ollama.find(name)):
         return None
     alias = f"{ollama.SCHEME}{model.name}"
-    return replace(sources.of_file(model.file), alias=alias, findings=model.findings)
+    return replace(places.of_file(model.file), alias=alias, findings=model.findings)
 
 
 def _from_ollama(text: str) -> Source:
