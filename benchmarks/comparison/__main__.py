@@ -28,6 +28,7 @@ from comparison.shapes import SHAPES
 # Enough for one stream. With the default cache, the servers would not fit in memory together.
 SMALL_CACHE = ("--kv-cache-memory-bytes", str(1 << 28))
 RECIPES = {
+    "anycard-q4_k_m": Recipe(checkpoints.Q4_K_M, MEASURES),
     "anycard": Recipe("4bit", MEASURES),
     "anycard-act-order": Recipe("act-order", (DECODE,), flags=SMALL_CACHE),
     "anycard-nvfp4": Recipe("nvfp4", (DECODE,), flags=SMALL_CACHE),
@@ -43,7 +44,9 @@ RECIPES = {
         variables={"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"},
     ),
 }
-NAMES = (Llama.name, *RECIPES)  # In the order of their turns: the two sides of a ratio are near.
+# llama.cpp runs two files.
+LLAMAS = {"llama.cpp": checkpoints.gguf, "llama.cpp-q4_k_m": checkpoints.q4_k_m}
+NAMES = (*LLAMAS, *RECIPES)  # In the order of their turns: the two sides of a ratio are near.
 OURS = "ours"  # For --only: every one of anycard's own servers.
 
 
@@ -91,8 +94,8 @@ def _compare(args: argparse.Namespace) -> dict[str, Any]:
     # Everything is built first, so that no start-up time includes a build.
     servers = [_server(name, args, logs) for name in args.only if name in RECIPES]
     contenders: list[Contender] = []
-    if Llama.name in args.only:
-        llama = Llama(args.shape, results.cores(), logs / "llama.cpp.log")
+    for name in filter(LLAMAS.__contains__, args.only):
+        llama = Llama(name, LLAMAS[name](args.shape), results.cores(), logs / f"{name}.log")
         for measure in MEASURES:
             llama.tune(measure, again=args.retune)
         llama.start()
@@ -124,9 +127,11 @@ def _server(name: str, args: argparse.Namespace, logs: Path) -> Served:
     if not recipe.baseline:
         recipe = replace(recipe, flags=(*recipe.flags, *args.server_flags))
     engine.build(baseline=recipe.baseline)
-    return Served(
-        name, recipe, checkpoints.safetensors(args.shape, recipe.kind), logs / f"{name}.log"
-    )
+    if recipe.kind == checkpoints.Q4_K_M:
+        model = checkpoints.q4_k_m(args.shape)
+    else:
+        model = checkpoints.safetensors(args.shape, recipe.kind)
+    return Served(name, recipe, model, logs / f"{name}.log")
 
 
 if __name__ == "__main__":

@@ -5,13 +5,15 @@ import shutil
 from pathlib import Path
 
 from anycard import cache
-from anycard.build import engine
+from anycard.build import engine, environments
 from anycard.checkpoint import hub
 from anycard.process import run, say
 from comparison import llama_build
 
 HERE = Path(__file__).parent
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Q4_K_M = "q4_k_m"
+Q4_K_M_FILE = "model-Q4_K_M.gguf"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
@@ -31,6 +33,25 @@ def gguf(shape: str) -> Path:
         _write(staging, shape, "gguf", llama_build.build() / "python")
 
     return cache.ensure(_location(shape, "gguf"), make) / "model.gguf"
+
+
+def q4_k_m(shape: str) -> Path:
+    """The one file that both engines run, from llama.cpp's own quantizer."""
+
+    def make(staging: Path) -> None:
+        built, tokenizer = llama_build.build(), staging / "tokenizer.json"
+        shutil.copyfile(_tokenizer_file(tokenizer.name), tokenizer)
+        _write(staging, shape, "gguf-f16", built / "python")
+        source = staging / "model.gguf"
+        run(
+            [built / "openmp/llama-quantize", source, staging / Q4_K_M_FILE, "Q4_K_M"],
+            env={"LD_LIBRARY_PATH": str(environments.toolchain() / "lib")},
+            fix="Check the disk and the memory.",
+        )
+        source.unlink()
+        tokenizer.unlink()
+
+    return cache.ensure(_location(shape, Q4_K_M), make) / Q4_K_M_FILE
 
 
 def _location(shape: str, kind: str) -> Path:

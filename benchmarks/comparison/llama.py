@@ -11,7 +11,7 @@ from anycard import cache
 from anycard.build import environments, pins
 from anycard.errors import AnycardError
 from anycard.process import say
-from comparison import checkpoints, llama_build
+from comparison import llama_build
 from comparison.disturbance import Watch
 from comparison.measures import BATCH, DECODE, MEASURES, PREFILL, Measure
 
@@ -51,12 +51,12 @@ def fastest(choices: Mapping[str, Sequence[str]], rate: Callable[[Settings], flo
 
 
 class Llama:
-    name = "llama.cpp"
     measures: tuple[Measure, ...] = MEASURES
 
-    def __init__(self, shape: str, cores: Sequence[int], log: Path) -> None:
+    def __init__(self, name: str, model: Path, cores: Sequence[int], log: Path) -> None:
+        self.name = name
         self.threads: int | None = len(cores)
-        self._build, self._model = llama_build.build(), checkpoints.gguf(shape)
+        self._build, self._model = llama_build.build(), model
         # With a tied head, a step reads every tensor in the file.
         self.step_bytes = self._model.stat().st_size
         self._cores, self._log = cores, log
@@ -70,7 +70,7 @@ class Llama:
             if settings["flash-attn"] == "off" and settings["cache-type"] != "f16":
                 return 0  # llama.cpp quantizes its cache only under flash attention.
             rate = watch.undisturbed(lambda: self._rate(measure, settings, brief=True))
-            say(f"llama.cpp {measure.name}: {rate:.1f} with {_words(settings)}")
+            say(f"{self.name} {measure.name}: {rate:.1f} with {_words(settings)}")
             return rate
 
         def search(staging: Path) -> None:

@@ -35,6 +35,9 @@ TARGETS = (
     Target("NVFP4 decode", DECODE, "anycard-nvfp4", "anycard", 0.85),
     Target("MXFP4 decode", DECODE, "anycard-mxfp4", "anycard", 0.85),
     Target("FP8 decode", DECODE, "anycard-fp8", "anycard-8bit", 0.85),
+    Target("Q4_K_M decode", DECODE, "anycard-q4_k_m", "anycard", 0.85),
+    Target("Q4_K_M prefill", PREFILL, "anycard-q4_k_m", "llama.cpp-q4_k_m", 1.5),
+    Target("Q4_K_M, 16 streams", BATCH, "anycard-q4_k_m", "llama.cpp-q4_k_m", 1.5),
 )
 
 

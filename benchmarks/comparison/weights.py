@@ -143,13 +143,16 @@ def _config(shape: Shape, quantization: object) -> dict[str, object]:
     }
 
 
-def write_gguf(folder: Path, shape: Shape) -> None:
-    """Q4_0 with a tied Q8_0 head. The benchmark programs feed token ids, so it has no tokenizer."""
+def write_gguf(folder: Path, shape: Shape, is_quantized: bool = True) -> None:
+    """Q4_0 with a tied Q8_0 head, or else float16 for llama.cpp's quantizer to work on.
+
+    llama.cpp's benchmarks feed token ids, so the tokenizer is there only if `folder` holds one.
+    """
     import gguf
 
     rng = np.random.default_rng(SEED)
     writer = gguf.GGUFWriter(folder / "model.gguf", "llama")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
+    writer.add_file_type(gguf.LlamaFileType["MOSTLY_Q4_0" if is_quantized else "MOSTLY_F16"])
     writer.add_block_count(shape.layers)
     writer.add_embedding_length(shape.hidden)
     writer.add_feed_forward_length(shape.mlp)
@@ -159,9 +162,13 @@ def write_gguf(folder: Path, shape: Shape) -> None:
     writer.add_rope_freq_base(ROPE_BASE)
     writer.add_layer_norm_rms_eps(NORM_EPSILON)
     writer.add_vocab_size(VOCABULARY)
-    writer.add_tokenizer_model("none")
+    _add_tokenizer(writer, folder / "tokenizer.json")
 
     def add_matrix(name: str, rows: int, columns: int, bits: int, spread: float) -> None:
+        if not is_quantized:
+            weights = rng.standard_normal((rows, columns), np.float32) * spread
+            writer.add_tensor(f"{name}.weight", weights.astype(np.float16))
+            return
         blocks = rows * columns // GGUF_BLOCK
         codes = random_codes(rng, rows * columns, bits)
         if bits == 8:
@@ -186,9 +193,22 @@ def write_gguf(folder: Path, shape: Shape) -> None:
     writer.close()
 
 
+def _add_tokenizer(writer: Any, file: Path) -> None:
+    if not file.exists():
+        writer.add_tokenizer_model("none")
+        return
+    model = json.loads(file.read_bytes())["model"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(model["vocab"], key=model["vocab"].get))
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in model["merges"]])
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+
+
 def main(folder: str, shape: str, kind: str) -> None:
-    if kind == "gguf":
-        write_gguf(Path(folder), SHAPES[shape])
+    if kind.startswith("gguf"):
+        write_gguf(Path(folder), SHAPES[shape], is_quantized=kind == "gguf")
     elif kind in FLOAT_FORMATS:
         write_floats(Path(folder), SHAPES[shape], kind)
     else:

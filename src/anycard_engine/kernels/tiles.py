@@ -80,10 +80,12 @@ def look_up(
     return out
 
 
-@look_up.register_fake
 def _empty_rows(ids: Tensor, words: Tensor, *others: Any) -> Tensor:
     bits, dtype = others[2], others[-1]
     return words.new_empty(ids.shape[0], words.shape[1] * 32 // bits, dtype=dtype)
+
+
+look_up.register_fake(_empty_rows)
 
 
 def dequantize(

@@ -29,7 +29,7 @@ class RDNA3Experts(FusedExperts):
 
         Such a group is mirrored, which is exact: `s * (q - 0) = -s * ((15 - q) - 15)`.
         """
-        words, scales, zeros, _ = matrix
+        words, scales, zeros, *_ = matrix
         if zeros is None:
             return
         assert scales is not None
