@@ -15,7 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from anycard.checkpoint.encodings import ENCODINGS
+from anycard.checkpoint.encodings import BLOCK, BLOCK_ENCODINGS, ENCODINGS
 from anycard_engine.kernels import portable
 
 FP16, BF16 = torch.float16, torch.bfloat16
@@ -108,20 +108,25 @@ def launch(tokens, dtype, bits, group, has_zeros, columns, kind, encoding="int")
     stack = () if kind == "linear" else (EXPERTS,)
     x = torch.empty(tokens, columns, dtype=dtype)
     words, scales = torch.empty(*stack, ROWS, columns, dtype=dtype), None
+    groups, sub_scales = triton.cdiv(columns, group), None
     if bits < 16:
         words = torch.empty(*stack, ROWS, columns * bits // 32, dtype=torch.int32)
         scale_dtype = {8: torch.uint8, 16: dtype, 32: torch.float32}[ENCODINGS[encoding].scale_bits]
-        scales = torch.empty(*stack, ROWS, triton.cdiv(columns, group), dtype=scale_dtype)
+        scales = torch.empty(*stack, ROWS, groups, dtype=scale_dtype)
+    if blocks := BLOCK_ENCODINGS.get(encoding):
+        scales = torch.empty(*stack, ROWS, 2 * groups if blocks.has_mins else groups, dtype=FP16)
+        if size := columns // BLOCK * blocks.sub_scale_bytes:
+            sub_scales = torch.empty(*stack, ROWS, size, dtype=torch.int8)
     row_scales = torch.empty(*stack, ROWS, 1) if ENCODINGS[encoding].row_scale_bits else None
     zeros = torch.empty_like(scales, dtype=torch.uint8) if has_zeros else None
     if kind == "linear":
-        portable.linear(x, words, scales, zeros, bits, group, encoding, row_scales)
+        portable.linear(x, words, scales, zeros, bits, group, encoding, row_scales, sub_scales)
         return
     gather = torch.empty(EXPERTS, columns, dtype=torch.int32) if kind == "act-order" else None
     pairs, slots, block = portable.route(torch.zeros(tokens, CHOICES), EXPERTS)
     out = x.new_empty(tokens * CHOICES, ROWS)
     arguments = out, x, words, scales, zeros, gather, pairs, slots.int(), bits, group, block
-    portable.experts(*arguments, encoding, row_scales)
+    portable.experts(*arguments, encoding, row_scales, sub_scales)
 
 
 def spills(assembly):

@@ -1,4 +1,4 @@
-"""Our Triton kernels for any GPU: integer, FP8, FP4 or plain weights, linear or as experts."""
+"""Our Triton kernels for any GPU: integer, FP8, FP4, GGUF or plain weights, linear or experts."""
 
 from typing import NamedTuple
 
@@ -47,11 +47,12 @@ def linear(
     group: int,
     encoding: str = "int",
     row_scales: Tensor | None = None,
+    sub_scales: Tensor | None = None,
 ) -> Tensor:
     """`x @ weights.T`, for `x` of [tokens, columns]."""
     out = x.new_empty(len(x), len(words))
     if len(out):
-        weights = Weights(words, scales, zeros, bits, group, encoding, row_scales)
+        weights = Weights(words, scales, zeros, bits, group, encoding, row_scales, sub_scales)
         triton_launch.product(out, x.contiguous(), weights)
     return out
 
@@ -74,6 +75,7 @@ def experts(
     block: int,
     encoding: str = "int",
     row_scales: Tensor | None = None,
+    sub_scales: Tensor | None = None,
 ) -> None:
     """Computes the row of `out` for each pair whose expert is in this stack of matrices.
 
@@ -85,5 +87,5 @@ def experts(
     x, blocks = x.contiguous(), Blocks(pairs, block_slots, block)
     if gather is not None:
         x = triton_launch.gathered(x, gather, blocks, len(out))
-    weights = Weights(words, scales, zeros, bits, group, encoding, row_scales)
+    weights = Weights(words, scales, zeros, bits, group, encoding, row_scales, sub_scales)
     triton_launch.product(out, x, weights, blocks)

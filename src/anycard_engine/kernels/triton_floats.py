@@ -22,7 +22,7 @@ def gain(bits: int, subnormals: bool) -> float:
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _opaque(value: tl.tensor, AMDGCN: tl.constexpr) -> tl.tensor:
+def opaque(value: tl.tensor, AMDGCN: tl.constexpr) -> tl.tensor:
     """The same value, in whole registers. Otherwise Radeon's compiler works a code at a time."""
     if AMDGCN:
         PACK: tl.constexpr = 32 // value.dtype.primitive_bitwidth
@@ -36,8 +36,8 @@ def _halves(pair: tl.tensor) -> tl.tensor:
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _floats(pair: tl.tensor, AMDGCN: tl.constexpr) -> tl.tuple:
-    return _halves(_opaque(pair, AMDGCN)).to(tl.float16, bitcast=True).split()
+def halves_of(pair: tl.tensor, AMDGCN: tl.constexpr) -> tl.tuple:
+    return _halves(opaque(pair, AMDGCN)).to(tl.float16, bitcast=True).split()
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -47,12 +47,12 @@ def _e4m3_pair(word: tl.tensor, SUBNORMALS: tl.constexpr, AMDGCN: tl.constexpr) 
     if not SUBNORMALS:
         # With float16's bias, a subnormal code reads as half its value plus 2^-7. Undoing that
         # makes such a code smaller and no other, so the lesser of the two is always right.
-        normal = _opaque(_halves(magnitudes + 0x20002000), AMDGCN)
+        normal = opaque(_halves(magnitudes + 0x20002000), AMDGCN)
         subnormal = normal.to(tl.float16, bitcast=True) * 2.0 - 2.0**-6
-        lesser = _opaque(tl.minimum(normal, subnormal.to(tl.int16, bitcast=True)), AMDGCN)
+        lesser = opaque(tl.minimum(normal, subnormal.to(tl.int16, bitcast=True)), AMDGCN)
         low, high = lesser.to(tl.uint16, bitcast=True).to(tl.uint32).split()
         magnitudes = high << 16 | low
-    return _floats(word & SIGNS | magnitudes, AMDGCN)
+    return halves_of(word & SIGNS | magnitudes, AMDGCN)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -72,10 +72,10 @@ def _e2m1_quad(
 ) -> tl.tuple:
     """Four codes, with their signs at bit 7 of each byte and their magnitudes from bit 1 up."""
     KEPT: tl.constexpr = 0x8E008E00 if SUBNORMALS else 0x9E009E00
-    signs, magnitudes = _opaque(signs, AMDGCN), _opaque(magnitudes, AMDGCN)
-    tops = _opaque(signs & 0x80808080 | magnitudes & 0x7F7F7F7F, AMDGCN)
-    first, third = _floats(tops << 8 & KEPT, AMDGCN)
-    second, fourth = _floats(tops & KEPT, AMDGCN)
+    signs, magnitudes = opaque(signs, AMDGCN), opaque(magnitudes, AMDGCN)
+    tops = opaque(signs & 0x80808080 | magnitudes & 0x7F7F7F7F, AMDGCN)
+    first, third = halves_of(tops << 8 & KEPT, AMDGCN)
+    second, fourth = halves_of(tops & KEPT, AMDGCN)
     return first, second, third, fourth
 
 
@@ -116,12 +116,12 @@ def decode_scales(
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _interleave(tiles: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+def interleave(tiles: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
     """Every STEP-th tile from FIRST on, a column of each in turn."""
     if len(tiles) == STEP:
         merged = tiles[FIRST]
     else:
-        even, odd = _interleave(tiles, FIRST, 2 * STEP), _interleave(tiles, FIRST + STEP, 2 * STEP)
+        even, odd = interleave(tiles, FIRST, 2 * STEP), interleave(tiles, FIRST + STEP, 2 * STEP)
         merged = tl.interleave(even, odd)
     return merged
 
@@ -130,13 +130,13 @@ def _interleave(tiles: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.
 def _scaled(codes: tl.tuple, scales: tl.tensor) -> tl.tensor:
     WORDS: tl.constexpr = codes[0].shape[1]
     if scales.shape[1] > WORDS:  # An odd group ends inside a word.
-        weights = _interleave(codes, 0, 1).to(tl.float32) * repeat(scales, WORDS * len(codes))
+        weights = interleave(codes, 0, 1).to(tl.float32) * repeat(scales, WORDS * len(codes))
     else:  # Threads may have to exchange scales, so they get one for a word, not for a code.
         scales = repeat(scales, WORDS)
         products: tl.tuple = ()
         for index in tl.static_range(len(codes)):
             products += (codes[index].to(tl.float32) * scales,)
-        weights = _interleave(products, 0, 1)
+        weights = interleave(products, 0, 1)
     return weights
 
 
@@ -158,7 +158,7 @@ def dequantize_floats(
     GAIN: tl.constexpr = gain(BITS, SUBNORMALS)
     codes = decode(words, BITS, SUBNORMALS, AMDGCN)
     if scale is None:
-        weights = (_interleave(codes, 0, 1) * GAIN).to(tl.float32)
+        weights = (interleave(codes, 0, 1) * GAIN).to(tl.float32)
     else:
         scales = decode_scales(scale, ENCODING, SUBNORMALS, AMDGCN)[0]
         if ENCODING == "fp8" or ENCODING == "nvfp4":
@@ -166,7 +166,7 @@ def dequantize_floats(
         elif DTYPE.is_fp16():  # Past the limit, only a code of 0 has a finite weight.
             weights = _scaled(codes, tl.minimum(scales, 2.0**64) * GAIN)
         else:  # E8M0 spans all of float32, which leaves no room for the gain.
-            weights = (_interleave(codes, 0, 1) * GAIN).to(tl.float32)
+            weights = (interleave(codes, 0, 1) * GAIN).to(tl.float32)
             weights *= repeat(scales, weights.shape[1])
     if not DTYPE.is_bf16() or PTX:
         weights = weights.to(DTYPE)

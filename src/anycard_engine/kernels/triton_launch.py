@@ -8,6 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
+from anycard.checkpoint.encodings import BLOCK, BLOCK_ENCODINGS
 from anycard_engine.kernels import triton_cards
 from anycard_engine.kernels.triton_cards import Tile, Tiles, TritonTarget
 from anycard_engine.kernels.triton_matrix import gather_kernel, matrix_kernel, sum_kernel
@@ -32,10 +33,18 @@ class Weights(NamedTuple):
     group: int
     encoding: str = "int"
     row_scales: Tensor | None = None
+    sub_scales: Tensor | None = None
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
-        return self.words, self.scales, self.zeros, self.row_scales
+        """A scale and its min are read as one item, and so are a sub-scale and its sub-min."""
+        scales, sub_scales = self.scales, self.sub_scales
+        kind = BLOCK_ENCODINGS.get(self.encoding)
+        if kind and kind.has_mins and scales is not None:
+            scales = scales.view(torch.int32)
+            if sub_scales is not None and kind.sub_block == BLOCK:
+                sub_scales = sub_scales.view(torch.int16)
+        return self.words, scales, self.zeros, self.row_scales, sub_scales
 
     @property
     def rows(self) -> int:
@@ -43,7 +52,7 @@ class Weights(NamedTuple):
 
     @property
     def columns(self) -> int:
-        return self.words.shape[-1] * (1 if self.bits == 16 else 32 // self.bits)
+        return self.words.shape[-1] if self.bits == 16 else self.words.shape[-1] * 32 // self.bits
 
     def run(self, most: int) -> int:
         """The longest aligned run of columns, up to `most`, that always lies within one group."""
@@ -99,15 +108,21 @@ def _vector_tile(card: TritonTarget, outputs: int, chunks: int) -> tuple[int, in
     return rows, _power_of_two(warps)
 
 
-def _by_vector(
-    out: Tensor, x: Tensor, weights: Weights, blocks: Blocks | None, card: TritonTarget
-) -> None:
-    row_words = weights.words.shape[-1]
+def _chunk_words(weights: Weights) -> int:
+    """The words that a thread takes from a row in each step of the vector kernel."""
+    if weights.encoding in BLOCK_ENCODINGS:
+        return weights.bits  # One block, from both planes.
     most = LOAD_BITS // weights.bits
     # NVFP4's scales are read in pairs, so that its short groups do not shorten the loads.
     run = most if weights.encoding == "nvfp4" else weights.run(most)
-    words = math.gcd(run * weights.bits // 32, row_words)
-    rows, warps = _vector_tile(card, out.numel(), row_words // words)
+    return math.gcd(run * weights.bits // 32, weights.words.shape[-1])
+
+
+def _by_vector(
+    out: Tensor, x: Tensor, weights: Weights, blocks: Blocks | None, card: TritonTarget
+) -> None:
+    words = _chunk_words(weights)
+    rows, warps = _vector_tile(card, out.numel(), weights.words.shape[-1] // words)
     pairs, slots = (None, None) if blocks is None else blocks[:2]
     vector_kernel[triton.cdiv(weights.rows, rows), len(out)](
         *(x, *weights.tensors, out, pairs, slots, weights.rows, out.stride(0)),
@@ -117,6 +132,7 @@ def _by_vector(
         GROUP=weights.group,
         PAIRS_PER_INPUT=len(out) // len(x),
         SUBNORMALS=card.tiles.subnormals,
+        PTX=card.ptx,
         AMDGCN=card.amdgcn,
         ROWS=rows,
         LANES=WARP * warps,

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from anycard_engine.kernels.triton_blocks import dequantize_blocks, has_blocks, sub_blocks
 from anycard_engine.kernels.triton_dequantize import dequantize
 from anycard_engine.kernels.triton_floats import dequantize_floats
 
@@ -14,6 +15,7 @@ def matrix_kernel(
     scales: tl.tensor,
     zeros: tl.tensor,
     row_scales: tl.tensor,
+    sub_scales: tl.tensor,
     out: tl.tensor,
     pairs: tl.tensor,
     block_slots: tl.tensor,
@@ -39,7 +41,9 @@ def matrix_kernel(
 
     The grid's third axis splits the columns, and each split fills its own `count` rows.
     """
-    FLOATS: tl.constexpr = ENCODING != "int"  # They are decoded by the word, integers by the byte.
+    IN_BLOCKS: tl.constexpr = has_blocks(ENCODING)
+    # Floats are decoded by the word, and integers by the byte.
+    FLOATS: tl.constexpr = ENCODING != "int" and not IN_BLOCKS
     PER_ITEM: tl.constexpr = 32 // BITS if FLOATS else 2 if BITS == 4 else 1
     GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
     STEPS: tl.constexpr = (COLUMNS + BLOCK_K - 1) // BLOCK_K
@@ -57,13 +61,15 @@ def matrix_kernel(
     row = tl.minimum(tl.arange(0, BLOCK_N), rows - 1 - first_row)[:, None]
     k, item = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_K // PER_ITEM)[None, :]
     inputs = x + (m // PAIRS_PER_INPUT)[:, None] * COLUMNS
-    if BITS < 16 and not FLOATS:
+    if BITS < 16 and ENCODING == "int":
         words = words.to(tl.pointer_type(tl.uint8))
     if scales is not None:
         scales += above * GROUPS
     if zeros is not None:
         zeros += above * GROUPS
-    words += above * (COLUMNS // PER_ITEM)
+    if sub_scales is not None:
+        sub_scales += above * (COLUMNS // 32 * sub_blocks(ENCODING))
+    words += above * (COLUMNS // 32 * BITS if IN_BLOCKS else COLUMNS // PER_ITEM)
     split, splits = tl.program_id(2), tl.num_programs(2)
     total = tl.zeros((BLOCK_N, BLOCK_M) if PTX else (BLOCK_M, BLOCK_N), tl.float32)
     for step in range(split * STEPS // splits, (split + 1) * STEPS // splits):
@@ -71,10 +77,11 @@ def matrix_kernel(
         first_item = step * (BLOCK_K // PER_ITEM)
         wanted = (m < count)[:, None]
         items = words + (row * (COLUMNS // PER_ITEM) + first_item + item)
-        if WHOLE:
-            weights = tl.load(items)
-        else:
+        if not WHOLE:
             wanted &= first + k < COLUMNS
+        if WHOLE and not IN_BLOCKS:
+            weights = tl.load(items)
+        elif not IN_BLOCKS:
             weights = tl.load(items, mask=first_item + item < COLUMNS // PER_ITEM, other=0)
         tokens = tl.load(inputs + (first + k), mask=wanted, other=0)
         scale = None
@@ -87,7 +94,23 @@ def matrix_kernel(
                 group = tl.minimum(group, GROUPS - 1)
             group = row * GROUPS + group[None, :]
             scale = tl.load(scales + group)
-        if FLOATS:
+        if IN_BLOCKS:
+            weights = dequantize_blocks(
+                words,
+                scale,
+                sub_scales,
+                row,
+                step,
+                COLUMNS,
+                ENCODING,
+                BITS,
+                tokens.dtype,
+                SUBNORMALS,
+                PTX,
+                AMDGCN,
+                BLOCK_K,
+            )
+        elif FLOATS:
             weights = dequantize_floats(
                 weights, scale, ENCODING, BITS, tokens.dtype, SUBNORMALS, PTX, AMDGCN
             )

@@ -6,6 +6,8 @@ Converting integers is slow, so a code's bits are masked and read as a float.
 import triton
 import triton.language as tl
 
+from anycard_engine.kernels.triton_block_dot import add_block
+from anycard_engine.kernels.triton_blocks import has_blocks, low_bits, sub_blocks
 from anycard_engine.kernels.triton_floats import decode, decode_scales, gain
 
 
@@ -20,6 +22,35 @@ def _unbind(tile: tl.tensor) -> tl.tuple:
         low, high = tile.reshape(A, B, 2, tile.shape[2] // 2).permute(0, 1, 3, 2).split()
         slices = _unbind(low) + _unbind(high)
     return slices
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _load_chunks(
+    items: tl.tensor, row: tl.tensor, chunk: tl.tensor, ROW_ITEMS: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tuple:
+    """Each chunk's COUNT items, in loads that are as wide as the alignment of rows allows."""
+    ROWS: tl.constexpr = row.shape[0]
+    LANES: tl.constexpr = chunk.shape[0]
+    WIDTH: tl.constexpr = COUNT if ROW_ITEMS % COUNT == 0 else 2 - ROW_ITEMS % 2
+    loaded: tl.tuple = ()
+    for first in tl.static_range(0, COUNT, WIDTH):
+        item = (row * ROW_ITEMS + chunk[None, :] * COUNT)[:, :, None] + tl.arange(
+            first, first + WIDTH
+        )
+        item = tl.max_contiguous(tl.multiple_of(item.reshape(ROWS * LANES * WIDTH), WIDTH), WIDTH)
+        loaded += _unbind(tl.load(items + item).reshape(ROWS, LANES, WIDTH))
+    return loaded
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _load_block(
+    words: tl.tensor, row: tl.tensor, block: tl.tensor, BLOCKS: tl.constexpr, BITS: tl.constexpr
+) -> tl.tuple:
+    LOW: tl.constexpr = low_bits(BITS)
+    loaded = _load_chunks(words, row, block, BLOCKS * BITS, LOW)
+    if BITS > LOW:
+        loaded += _load_chunks(words + BLOCKS * LOW, row, block, BLOCKS * BITS, BITS - LOW)
+    return loaded
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -82,6 +113,7 @@ def vector_kernel(
     scales: tl.tensor,
     zeros: tl.tensor,
     row_scales: tl.tensor,
+    sub_scales: tl.tensor,
     out: tl.tensor,
     pairs: tl.tensor,
     block_slots: tl.tensor,
@@ -93,6 +125,7 @@ def vector_kernel(
     GROUP: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
     SUBNORMALS: tl.constexpr,
+    PTX: tl.constexpr,
     AMDGCN: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
@@ -101,10 +134,12 @@ def vector_kernel(
     """ROWS outputs. The columns are split among LANES threads, in chunks of WORDS words.
 
     A chunk lies within one group, so its scale and zero point are applied once, to its sum.
-    Only NVFP4's may hold a pair of groups.
+    Only NVFP4's may hold a pair of groups. In a block encoding, a chunk is a block.
     """
-    CODES: tl.constexpr = 32 // BITS
-    CHUNKS: tl.constexpr = COLUMNS // (CODES * WORDS)
+    IN_BLOCKS: tl.constexpr = has_blocks(ENCODING)
+    CODES: tl.constexpr = 8 if IN_BLOCKS else 32 // BITS  # The inputs of one load.
+    LOADS: tl.constexpr = 4 if IN_BLOCKS else WORDS
+    CHUNKS: tl.constexpr = COLUMNS // (CODES * LOADS)
     GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
     PAIRED: tl.constexpr = ENCODING == "nvfp4" and WORDS == 4
     first_row = tl.program_id(0) * ROWS
@@ -121,6 +156,9 @@ def vector_kernel(
     scales += above * GROUPS
     if zeros is not None:
         zeros += above * GROUPS
+    if sub_scales is not None:
+        SUBS: tl.constexpr = sub_blocks(ENCODING)
+        sub_scales += above * (CHUNKS * SUBS)
     row = tl.minimum(tl.arange(0, ROWS), rows - 1 - first_row)[:, None]
     total = tl.zeros((ROWS, LANES), tl.float32)
     for first in range(0, CHUNKS, LANES):
@@ -129,23 +167,32 @@ def vector_kernel(
         if CHUNKS % LANES:
             chunk = tl.minimum(chunk, CHUNKS - 1)
         # Each load is shaped so that Triton gives a thread the same chunk in all of them.
-        word = (chunk[:, None] * WORDS + tl.arange(0, WORDS)[None, :]).reshape(1, LANES * WORDS)
-        word = row * (CHUNKS * WORDS) + word
-        word = tl.max_contiguous(tl.multiple_of(word, (1, WORDS)), (1, WORDS))
-        packed = _unbind(tl.load(words + word).reshape(ROWS, LANES, WORDS))
-        group = (row * GROUPS + (chunk * (CODES * WORDS) // GROUP)[None, :]).reshape(ROWS * LANES)
+        if IN_BLOCKS:
+            packed = _load_block(words, row, chunk, CHUNKS, BITS)
+        else:
+            word = (chunk[:, None] * WORDS + tl.arange(0, WORDS)[None, :]).reshape(1, LANES * WORDS)
+            word = row * (CHUNKS * WORDS) + word
+            word = tl.max_contiguous(tl.multiple_of(word, (1, WORDS)), (1, WORDS))
+            packed = _unbind(tl.load(words + word).reshape(ROWS, LANES, WORDS))
+        group = (row * GROUPS + (chunk * (CODES * LOADS) // GROUP)[None, :]).reshape(ROWS * LANES)
         if PAIRED:
             item = tl.load((scales + group).to(tl.pointer_type(tl.uint16))).reshape(ROWS, LANES)
         else:
             item = tl.load(scales + group).reshape(ROWS, LANES)
         if CHUNKS % LANES:
             item = tl.where(inside[None, :], item, 0)
-        scale = decode_scales(item, ENCODING, SUBNORMALS, AMDGCN)
+        if not IN_BLOCKS:
+            scale = decode_scales(item, ENCODING, SUBNORMALS, AMDGCN)
         inputs: tl.tuple = ()
-        for w in tl.static_range(WORDS):
-            column = (chunk[:, None] * WORDS + w) * CODES + tl.arange(0, CODES)[None, :]
+        for w in tl.static_range(LOADS):
+            column = (chunk[:, None] * LOADS + w) * CODES + tl.arange(0, CODES)[None, :]
             inputs += (_unbind(tl.load(x + column).to(tl.float32).reshape(1, LANES, CODES)),)
-        if ENCODING == "int":
+        if IN_BLOCKS:
+            subs = None
+            if sub_scales is not None:
+                subs = _load_chunks(sub_scales, row, chunk, CHUNKS * SUBS, SUBS)
+            total = add_block(total, packed, inputs, item, subs, ENCODING, SUBNORMALS, PTX, AMDGCN)
+        elif ENCODING == "int":
             zero = tl.full((ROWS, LANES), 1 << (BITS - 1), tl.float32)
             if zeros is not None:
                 zero = tl.load(zeros + group).to(tl.float32).reshape(ROWS, LANES)
