@@ -26,7 +26,7 @@ def by_name() -> Mapping[str, PreTokenizer]:
     def whole(pattern: str) -> str:
         return PART.sub(lambda found: table["parts"][found[1]], pattern).replace("\n", "")
 
-    known = {}
+    known: dict[str, PreTokenizer] = {}
     for row in table["pre_tokenizers"]:
         names, splits = row.pop("names"), row.pop("splits")
         known |= dict.fromkeys(names, PreTokenizer(tuple(map(whole, splits)), **row))

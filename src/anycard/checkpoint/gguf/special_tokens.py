@@ -1,6 +1,6 @@
 """Which tokens are matched whole in a text, which are left out of an answer, and which end it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from anycard.checkpoint.gguf import token_names
@@ -45,9 +45,7 @@ def of(vocabulary: Vocabulary) -> SpecialTokens:
     return SpecialTokens(frozenset(whole), frozenset(hidden - parsed), tuple(stops))
 
 
-def _infill(
-    vocabulary: Vocabulary, markers: Mapping[tuple[str, ...], tuple[str, ...]]
-) -> Iterator[tuple[int, bool]]:
+def _infill(vocabulary: Vocabulary, markers: token_names.Markers) -> Iterator[tuple[int, bool]]:
     """Each marker's id, and whether it was found by its name."""
     for roles, names in markers.items():
         stated = [(vocabulary.roles[role], False) for role in roles if role in vocabulary.roles]

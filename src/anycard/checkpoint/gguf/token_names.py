@@ -4,6 +4,9 @@ All but `PARSED` are those of llama.cpp's src/llama-vocab.cpp.
 """
 
 import re
+from collections.abc import Mapping
+
+Markers = Mapping[tuple[str, ...], tuple[str, ...]]
 
 END_OF_GENERATION = (
     "<|im_end|>",
@@ -32,7 +35,7 @@ END_OF_GENERATION = (
     "[e~[",
 )
 # The markers of fill-in-the-middle, by the keys that give their ids. A name counts if none does.
-INFILL = {
+INFILL: Markers = {
     ("fim_pre", "prefix"): (
         "<|fim_prefix|>",
         "<fim-prefix>",
@@ -65,7 +68,7 @@ INFILL = {
     ),
 }
 # These markers also end a generation.
-INFILL_ENDS = {
+INFILL_ENDS: Markers = {
     ("fim_pad",): ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
     ("fim_rep",): ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
     ("fim_sep",): ("<|file_sep|>",),
