@@ -158,8 +158,34 @@
 
 - code: unknown-quantization
   mended: not
-  anycard: It reads GPTQ, AWQ, AutoRound and compressed-tensors, adds sym_int4, and otherwise knows what its vLLM knows.
+  anycard: It reads GPTQ, AWQ, AutoRound, compressed-tensors and GGUF, adds sym_int4, and otherwise knows what its vLLM knows.
   rules:
+    - id: gguf-not-read
+      match:
+        - 'config file at .{1,400}\.gguf. is not a valid JSON'
+        - '(?:Unknown|Invalid|Unsupported) quantization (?:method|type)(?:[:,]| got)* .?gguf\b'
+        - 'argument (?:--quantization|-q|--load-format)\S*: invalid choice: .gguf\b'
+        - 'Load format .gguf. is not supported'
+        - 'gguf quantization is currently not supported'
+        - 'gguf does not appear to have a file named config\.json'
+      message: ['This engine does not read GGUF models, or not by that name.']
+      fix: ["Use an engine that reads GGUF, or the model's safetensors release. Recent vLLM needs vllm-gguf-plugin, on CUDA or ROCm."]
+      mended: fully
+      anycard: It serves a GGUF file, a hub tag or an Ollama model of the common architectures (served on a CPU, rehearsed for GPUs).
+      source: vllm/model_executor/model_loader/__init__.py, and transformers' configuration_utils.py
+      examples:
+        - "OSError: It looks like the config file at '/models/name.Q4_K_M.gguf' is not a valid JSON file."
+        - 'ValueError: Unknown quantization method: gguf. Must be one of [''awq'']'
+        - 'ValueError: Load format `gguf` is not supported'
+        - 'OSError: org/name-GGUF does not appear to have a file named config.json.'
+    - id: unknown-gguf-type
+      match: ['Unknown gguf quant', 'is not a valid GGMLQuantizationType']
+      message: ["This engine does not know one of the GGUF file's tensor types."]
+      fix: ['Use another quant of the model, such as Q4_K_M or Q8_0.']
+      mended: partly
+      anycard: It reads the K-quants, the IQ types, MXFP4 and the older 4, 5 and 8-bit types, but no ternary type.
+      source: the gguf package
+      examples: ['ValueError: np.uint32(39) is not a valid GGMLQuantizationType']
     - id: unknown-method
       match:
         - '(?:Unknown|Invalid|Unsupported) quantization (?:method|type)(?:[:,]| got)* .?(?P<method>[\w-]+)?'
@@ -170,8 +196,7 @@
         - 'Unsupported ModelOpt \w+ quant_algo'
         - 'ModelOpt currently only supports'
         - 'does not support BitsAndBytes quantization'
-        - 'Unknown (?:quantization scheme|qtype|gguf quant)'
-        - 'is not a valid GGMLQuantizationType'
+        - 'Unknown (?:quantization scheme|qtype)'
       message: ['This engine does not know the quantization method {method}.', This engine does not know the quantization method.]
       fix: ['Use an engine or version that has it, or a checkpoint in GPTQ, AWQ or compressed-tensors format.']
       source: vllm/config/model.py

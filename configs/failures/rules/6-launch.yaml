@@ -69,18 +69,25 @@
         - 'has no vLLM implementation'
         - 'Transformers implementation.{0,80}is not compatible with vLLM'
         - 'Model architecture \S+ (?:was supported in vLLM until|is not supported)'
-        - 'GGUF model with architecture (?P<name>\S+) is not supported'
         - 'Unrecognized (?:model in|configuration class)'
         - 'Cannot find model module'
         - 'No model architectures are specified'
-        - 'Unknown gguf model_type|Failed to map GGUF parameters'
         - 'Tokenizer class \S+ does not exist'
       message: ['This vLLM, or its transformers, does not know the architecture {name}.', "This vLLM does not know the model's architecture."]
       fix: ["Use the vLLM version that the model's card names, or a later one."]
       source: vllm/model_executor/models/registry.py
       examples:
         - 'ValueError: Model architectures [''NewForCausalLM''] are not supported for now.'
-        - 'ValueError: Unknown gguf model_type: new'
+    - id: unknown-gguf-architecture
+      match:
+        - 'GGUF model with architecture (?P<name>\S+) is not supported'
+        - 'Unknown gguf model_type|Failed to map GGUF parameters'
+      message: ['This engine does not read the architecture {name} from GGUF.', "This engine does not read the model's architecture from GGUF."]
+      fix: ["Use the model's safetensors release, or an engine that reads this architecture from GGUF."]
+      mended: partly
+      anycard: It reads Llama, Mistral, Qwen, Gemma, gpt-oss, Granite and SmolLM3 from GGUF. `anycard check FILE` says whether it reads this one.
+      source: transformers' modeling_gguf_pytorch_utils.py
+      examples: ['ValueError: Unknown gguf model_type: new']
     - id: needs-remote-code
       match: ['contains custom code which must be executed', 'requires you to execute the \w+ file']
       message: ['The model brings its own Python code, which vLLM runs only when told to.']
