@@ -14,11 +14,14 @@ import os
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-from anycard.check import card_selection, verdict
-from anycard.check.verdict import Verdict
+from anycard.check import card_selection, quant_choice, settings, verdict
+from anycard.check.verdict import QuantFit, Verdict
 from anycard.checkpoint import reader
+from anycard.checkpoint.faults import Unreadable
+from anycard.checkpoint.gguf.places import Source
 from anycard.errors import AnycardError
 from anycard.explain import explanation, reading
 from anycard.explain.explanation import Explanation, LogFinding, LogLine
@@ -42,6 +45,7 @@ __all__ = [
     "LogFinding",
     "LogLine",
     "PublicProfile",
+    "QuantFit",
     "UnservedFamily",
     "Verdict",
     "cards",
@@ -72,7 +76,8 @@ def check(
     """Predict whether a model will load and fit, from its config and headers alone.
 
     Args:
-        model: A hub name, a hub URL, a folder, or a profile's name or file. A profile's HF_*
+        model: A hub name, a hub URL, a folder, a GGUF model (a file, "org/name-GGUF:Q4_K_M" or
+            a name in Ollama), or a profile's name or file. A profile's HF_* and OLLAMA_MODELS
             variables are in `os.environ` for the length of the call.
         cards: Ids from `cards()`, or an architecture with its GiB, as in "sm_86:12". A single
             card stands for as many as the parallel sizes need. The default is this machine's
@@ -86,7 +91,8 @@ def check(
             logger "anycard".
 
     Returns:
-        A verdict. If `ok` is false, `findings[0]` is the reason.
+        A verdict. If `ok` is false, `findings[0]` is the reason. For a GGUF repository with no
+        tag, `quants` lists them all, and the verdict is about the best that fits.
 
     Raises:
         AnycardError: The arguments or the model's files cannot be read, or no image supports
@@ -111,7 +117,7 @@ def check(
         if path:
             available = available or [card_selection.smallest_in(profile_files.load(path, "cpu"))]
             loaded = profile_files.load(path, available[0].arch.target)
-            os.environ.update({k: v for k, v in loaded.env.items() if k.startswith("HF_")})
+            os.environ.update(loaded.model_variables)
             name, revision, args = loaded.model, revision or loaded.revision, loaded.args | args
             if len(named) < 2:  # A profile runs as it is written, and vLLM's default is one rank.
                 args.setdefault(flags.TENSOR_PARALLEL, "1")
@@ -119,8 +125,22 @@ def check(
             available = [card_selection.cpu(on_note)]
 
         ranks = card_selection.for_each_rank(available, args, are_detected=bool(detected))
-        checkpoint = reader.load(name, revision, on_note)
-        return verdict.judge(checkpoint, ranks, args, as_written=bool(path), host_bytes=host_bytes)
+        judge = partial(
+            verdict.judge, cards=ranks, args=args, as_written=bool(path), host_bytes=host_bytes
+        )
+        try:
+            found = reader.find(name, revision, on_note)
+            if not isinstance(found, Source):
+                return judge(found)
+            if not found.is_choice:
+                return judge(reader.of_quant(found, found.only()))
+            if path and len(found.quants) > 1:
+                on_note("`anycard serve` and compose need a tag after the profile's model")
+            return quant_choice.best(found, judge, settings.whole(args, "max-model-len")).verdict
+        except Unreadable as error:
+            if error.code not in verdict.REFUSAL_CODES:
+                raise
+            return verdict.refusal(name, error)
 
 
 def explain(log: str, *, with_report: bool = False) -> Explanation:
@@ -259,12 +279,12 @@ def _errors_without_secrets() -> Iterator[None]:
 @contextmanager
 def _environment_restored() -> Iterator[None]:
     """The hub's library takes its settings from variables, which must not outlast the call."""
-    before = dict(os.environ)
+    before, prefixes = dict(os.environ), (*profile_files.MODEL_VARIABLES, credentials.KEY)
     try:
         yield
     finally:
         for name, value in dict(os.environ).items():
-            if name.startswith(("HF_", credentials.KEY)) and before.get(name) != value:
+            if name.startswith(prefixes) and before.get(name) != value:
                 if name in before:
                     os.environ[name] = before[name]
                 else:

@@ -18,6 +18,7 @@ from anycard.hardware import catalog, detect
 from anycard.profile import profiles
 from anycard.serve import devices
 from anycard.serve.servers import container, records
+from support import gguf_files, gguf_stores
 from support.daemon import described_engine
 from support.servers import free_port
 from support.sysfs import GIB, Machine
@@ -431,3 +432,39 @@ def test_an_unusable_call(up, model, host, flags, said):
     host.arc()
     with pytest.raises(AnycardError, match=said):
         up(model(), *flags.split())
+
+
+def read_only(ran):
+    volumes = ran.service["volumes"]
+    return {one["target"]: one["source"] for one in volumes if one.get("read_only")}
+
+
+def test_every_part_of_a_gguf_model_is_mounted(up, tmp_path):
+    chat = {"tokenizer.chat_template": TEMPLATE}
+    first = gguf_files.hollow(tmp_path / "m/Qwen3-Q4_K_M.gguf", "qwen3", parts=2, metadata=chat)
+    second = first.with_name("Qwen3-Q4_K_M-00002-of-00002.gguf")
+    second.symlink_to(second.rename(tmp_path / "blob"))
+    ran = up(f"m/{second.name}", "--card", "rtx-3090")
+    assert read_only(ran) == {str(first): str(first), str(second): str(tmp_path / "blob")}
+    assert (ran.profile["model"], ran.args["served-model-name"]) == (
+        str(first),
+        f"m/{second.name}",
+    )
+    assert (ran.args["tool-call-parser"], ran.args["reasoning-parser"]) == ("hermes", "qwen3")
+    assert "servers/qwen3-q4-k-m/" in ran.line
+
+
+def test_an_ollama_model_is_mounted_as_its_blob_and_saved_by_its_name(up, tmp_path):
+    os.environ["OLLAMA_MODELS"] = str(store := tmp_path / "ollama")
+    weights = gguf_files.hollow(tmp_path / "m.gguf").read_bytes()
+    blob = gguf_stores.pull(store, "registry.ollama.ai/library/qwen3/8b", model=weights)
+    ran = up("qwen3:8b", "--card", "rtx-3090", "--save")
+    assert (ran.profile["model"], read_only(ran)) == (str(blob), {str(blob): str(blob)})
+    assert ran.args["served-model-name"] == "qwen3:8b"
+    assert profiles.load(tmp_path / "qwen3-8b.yaml", "cuda").model == "ollama://qwen3:8b"
+    assert up("qwen3-8b.yaml", "--card", "rtx-3090").profile == ran.profile
+
+
+def test_a_gguf_of_another_architecture_gets_a_no(up, tmp_path):
+    ran = up(str(gguf_files.hollow(tmp_path / "m.gguf", "rwkv7")), "--card", "rtx-3090")
+    assert (ran.status, ran.out[:4], "'rwkv7'" in ran.out) == (1, "No: ", True)

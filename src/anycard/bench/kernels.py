@@ -44,7 +44,7 @@ def question(name: str, ranks: int | None, platform: str) -> dict[str, Any]:
     revision, args = None, {}
     if path := profiles.unless_a_model(name):
         profile = profiles.load(path, platform)
-        os.environ.update({k: v for k, v in profile.env.items() if k.startswith("HF_")})
+        os.environ.update(profile.model_variables)
         name, revision, args = profile.model, profile.revision, dict(profile.args)
     found = reader.load(name, revision)
     config, method = Config(found.config), args.get("quantization")

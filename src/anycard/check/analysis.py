@@ -142,7 +142,8 @@ def _warnings(checkpoint: Checkpoint, layouts: ModuleLayouts) -> Iterator[Findin
     for difference, modules in layouts.disagreements.items():
         message = f"the tensors of {modules[0]} and its like have {difference} as the config says"
         yield Finding("mixed-bit-layers", message, "None is needed: shapes settle it.", "warning")
-    if not any(files[0] in checkpoint.files for files in side_files.VOCABULARIES):
+    has_vocabulary = any(files[0] in checkpoint.files for files in side_files.VOCABULARIES)
+    if not (has_vocabulary or checkpoint.is_gguf):
         fix = "Add the tokenizer's files, or name the base model with --tokenizer."
         yield Finding("tokenizer-missing", "the checkpoint has no tokenizer", fix, "warning")
     if not checkpoint.chat_template and "tekken.json" not in checkpoint.files:

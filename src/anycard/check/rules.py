@@ -27,7 +27,7 @@ UNCOUNTED = (
 UNCOUNTED_UNLESS = {
     "decode-context-parallel-size": ("1",),
     "prefill-context-parallel-size": ("1",),
-    "load-format": ("auto", "hf", "safetensors", "mistral"),
+    "load-format": ("auto", "hf", "safetensors", "mistral", "gguf"),
     "model-impl": ("auto", "vllm"),
     "runner": ("auto", "generate"),
     "convert": ("auto", "none"),

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from anycard import tables
 from anycard.check.memory import GIB, Memory
-from anycard.check.verdict import EVIDENCE, Verdict
+from anycard.check.verdict import EVIDENCE, QuantFit, Verdict
 from anycard.checkpoint.faults import NotChecked
 from anycard.findings import Finding
 
@@ -18,7 +18,7 @@ CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def render(verdict: Verdict) -> str:
-    parts = [_headline(verdict), _layers(verdict), _memory(verdict), _context(verdict)]
+    parts = [part(verdict) for part in (_headline, _quants, _layers, _memory, _context)]
     parts.append(line for finding in verdict.findings for line in _finding(finding))
     return CONTROLS.sub("?", "\n\n".join(filter(None, map("\n".join, parts))))
 
@@ -28,6 +28,9 @@ def _size(size: int) -> str:
 
 
 def _headline(verdict: Verdict) -> Iterator[str]:
+    if not verdict.memory:
+        yield f"No: {verdict.model} will not run on any card."
+        return
     runs = itertools.groupby(memory.card.name for memory in verdict.memory)
     cards = " + ".join(f"{len(list(same))} x {name}".removeprefix("1 x ") for name, same in runs)
     needs = " ".join(f"--{name} {value}" for name, value in verdict.needs.items())
@@ -38,6 +41,22 @@ def _headline(verdict: Verdict) -> Iterator[str]:
     }[verdict.answer]
     size = f" of {_size(verdict.download_bytes)} of weights" if verdict.download_bytes else ""
     yield f"This is {EVIDENCE}, from the config and the headers{size}."
+
+
+def _quants(verdict: Verdict) -> Iterator[str]:
+    if not verdict.quants:
+        return
+    rows = [(one.tag, _size(one.bytes), *_quant_cells(one)) for one in verdict.quants]
+    yield tables.columns(("quant", "size", "fits", "context", ""), rows)
+    if any(one.estimated and one.fits for one in verdict.quants):
+        yield "~ is estimated from the file's size. Add :TAG to the name to check that quant."
+
+
+def _quant_cells(quant: QuantFit) -> tuple[str, str | None, str]:
+    if not quant.fits:
+        return "no", None, textwrap.shorten(quant.problem or "", WIDTH, placeholder=" ...")
+    context = f"{'~' if quant.estimated else ''}{quant.max_context:,}"
+    return "yes", context, "<- the best that fits" if quant.chosen else ""
 
 
 def _layers(verdict: Verdict) -> Iterator[str]:

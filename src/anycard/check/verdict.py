@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from typing import Any, Literal
 
@@ -28,6 +28,21 @@ SETTLED_BY = {
     "tokenizer-missing": ("tokenizer", "skip-tokenizer-init"),
     "chat-template-missing": ("chat-template", "tokenizer"),
 }
+# A checkpoint that cannot be read for one of these reasons is intact, and gets a no.
+REFUSAL_CODES = ("unsupported-architecture", "unknown-quantization")
+
+
+@dataclass(frozen=True)
+class QuantFit:
+    """One of the quants of a GGUF model that was named without a tag."""
+
+    tag: str
+    bytes: int  # Of its files.
+    fits: bool
+    max_context: int
+    estimated: bool = False  # From its size and another quant's header.
+    chosen: bool = False  # The verdict is about this one.
+    problem: str | None = None  # Why it does not run, if that is not memory.
 
 
 @dataclass(frozen=True)
@@ -47,6 +62,8 @@ class Verdict:
     alternatives: Sequence[Alternative]
     download_bytes: int
     plans: Sequence[ModelPlan] = ()  # For the first rank of each pipeline stage.
+    quants: Sequence[QuantFit] = ()
+    ranks: Sequence[RankFit] = field(default=(), repr=False, compare=False)
 
     @property
     def ok(self) -> bool:
@@ -54,8 +71,8 @@ class Verdict:
 
     def as_json(self) -> dict[str, Any]:
         memory = [asdict(rank) | {"card": rank.card.id} for rank in self.memory]
-        fields = asdict(replace(self, plans=()))
-        del fields["plans"]  # `layers` sums them up.
+        fields = asdict(replace(self, plans=(), ranks=()))
+        del fields["plans"], fields["ranks"]  # `layers` and `memory` sum them up.
         return {"ok": self.ok, **fields, "memory": memory, "evidence": EVIDENCE}
 
 
@@ -122,6 +139,27 @@ def judge(
         alternatives=alternatives,
         download_bytes=subject.download_bytes,
         plans=[rank.load.plan() for rank in first_ranks],
+        ranks=fit.seats,
+    )
+
+
+def refusal(model: str, error: AnycardError) -> Verdict:
+    """The no for an error with one of REFUSAL_CODES, which holds on any card."""
+    return Verdict(
+        model=model,
+        answer="no",
+        weights_bytes_per_gpu=0,
+        kv_bytes_per_token_per_gpu=0,
+        kv_bytes_per_request_per_gpu=0,
+        max_context=0,
+        context=0,
+        concurrent_requests=0,
+        layers=[],
+        memory=[],
+        findings=[Finding(str(error.code), error.cause, error.fix)],
+        needs={},
+        alternatives=[],
+        download_bytes=0,
     )
 
 

@@ -1,5 +1,6 @@
 """Reads what `check` judges: a checkpoint's configs and headers. Its code is never run."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,8 +9,11 @@ from typing import Any
 from anycard.checkpoint import documents, encoder, hub, shards, side_files
 from anycard.checkpoint.encoder import Encoder
 from anycard.checkpoint.faults import Unreadable
+from anycard.checkpoint.gguf import model, naming, places, quants, tokenizer
+from anycard.checkpoint.gguf.places import Source
+from anycard.checkpoint.gguf.quants import Quant
 from anycard.checkpoint.headers import Headers
-from anycard.checkpoint.storage import Folder, Repository, Storage, gguf, locate
+from anycard.checkpoint.storage import Folder, Repository, Storage, locate
 from anycard.errors import AnycardError
 from anycard.findings import Finding
 from anycard.process import say
@@ -28,9 +32,9 @@ SIDECARS = (
 
 @dataclass(frozen=True)
 class Checkpoint:
-    name: str  # A hub id, or a folder.
+    name: str  # A hub id, a folder, or the name of one GGUF quant.
     config: Mapping[str, Any]
-    headers: Headers  # Empty unless the weights are safetensors files.
+    headers: Headers  # Empty unless the weights are safetensors or GGUF files.
     files: Mapping[str, int | None] = field(default_factory=dict)  # Sizes, where they are known.
     shards: tuple[str, ...] = ()
     revision: str | None = None
@@ -41,6 +45,9 @@ class Checkpoint:
     faults: tuple[Finding, ...] = ()  # Damage to the tokenizer and the other side files.
     stale: tuple[str, ...] = ()  # Old or duplicate weight files, which must not be loaded.
     encoder: Encoder = field(default_factory=Encoder)
+    is_gguf: bool = False  # Then `shards` are its parts, and they hold the tokenizer too.
+    repository: str | None = None  # Of a GGUF quant: its hub id, without the tag.
+    parameters: int = 0  # Of a GGUF quant: the number of its weights.
 
     @property
     def download_bytes(self) -> int:
@@ -50,22 +57,57 @@ class Checkpoint:
 def load(
     name: str, revision: str | None = None, on_note: Callable[[str], None] = say
 ) -> Checkpoint:
-    """`name` is a hub id, a hub URL or a folder."""
-    place, revision = locate(name, revision)
+    """`name` is a hub id, a hub URL, a folder, or any name of one GGUF quant."""
+    found = find(name, revision, on_note)
+    return of_quant(found, found.only()) if isinstance(found, Source) else found
+
+
+def find(
+    name: str, revision: str | None = None, on_note: Callable[[str], None] = say
+) -> Checkpoint | Source:
+    """As `load`, but of a GGUF model it reads no header yet, since there may be many quants."""
+    if source := naming.evident(name, revision, on_note=on_note):
+        return source
+    place, pinned = locate(name, revision)
     if isinstance(place, Path):
         return _read(str(place), None, Folder(place))
     try:
-        return _read(place, revision, Repository(place, revision))
+        storage = Repository(place, pinned)
+        return places.of_storage(storage, None, place, pinned) or _read(place, pinned, storage)
     except Unreadable as error:
-        cached = hub.cached_copy(place, revision)
-        if cached is None or error.code not in hub.CODES:
+        if error.code not in hub.CODES:
             raise
+        if (cached := hub.cached_copy(place, pinned)) is None:
+            if source := naming.in_place_of_hub(name, error, revision, on_note=on_note):
+                return source
+            raise naming.with_ollama_hint(name, error) from None
         try:
-            checkpoint = _read(place, revision, Folder(cached))
+            checkpoint = _read(place, pinned, Folder(cached))
         except AnycardError:
             raise error from None
         on_note(f"{error.cause}; using the copy downloaded before")
         return checkpoint
+
+
+def of_quant(source: Source, quant: Quant) -> Checkpoint:
+    found = model.read(source.storage, quant.files[0])
+    metadata = found.header.metadata
+    findings = [*source.findings, *found.warnings, *tokenizer.findings(metadata)]
+    return Checkpoint(
+        name=source.name_of(quant),
+        config=found.config,
+        headers=found.headers,
+        files={file: source.storage.files[file] for file in quant.files},
+        shards=quant.files,
+        revision=source.revision,
+        folder=source.folder,
+        chat_template=tokenizer.chat_template(metadata),
+        warnings=tuple(one for one in findings if one.severity != "error"),
+        faults=tuple(one for one in findings if one.severity == "error"),
+        is_gguf=True,
+        repository=source.repository,
+        parameters=sum(math.prod(tensor.shape) for tensor in found.header.tensors.values()),
+    )
 
 
 def _read(name: str, revision: str | None, storage: Storage) -> Checkpoint:
@@ -75,8 +117,9 @@ def _read(name: str, revision: str | None, storage: Storage) -> Checkpoint:
         file.endswith((".safetensors", *OTHER_WEIGHTS)) and not file.startswith(".")
         for file in files
     )
-    if not has_weights and any(file.lower().endswith(".gguf") for file in files):
-        raise gguf(name)
+    if not has_weights and (unusable := next(filter(quants.has_suffix, files), None)):
+        cause = f"{name} holds no language model, only other GGUF files such as {unusable}"
+        raise Unreadable("bad-shard", cause, "Name the model's own file or repository.")
     if config_file is None:
         is_adapter = "adapter_config.json" in files
         raise Unreadable(

@@ -138,22 +138,20 @@ def locate(name: str, revision: str | None) -> tuple[Path | str, str | None]:
         return path.parent, None
     if name and path.is_dir():
         return snapshot(path, revision), None
-    if path.suffix.lower() == ".gguf" and path.exists():
-        raise gguf(name)
     if path.exists() or name.startswith(("/", ".", "~")) or name.rstrip("/").count("/") > 1:
         raise AnycardError(
             f"there is no model folder at {name}",
-            "Name a folder, a hub name such as org/name, or its URL.",
+            "Name a folder, a GGUF file, a hub name such as org/name, or its URL.",
         )
     return name.rstrip("/"), revision
 
 
 def gguf(name: str) -> Unreadable:
-    """The error for a model that is only in GGUF."""
+    """The error for a GGUF model, from a caller that reads only safetensors."""
     return Unreadable(
         "unknown-quantization",
-        f"{name} has its weights only as GGUF, which this engine does not load",
-        "Use the model's GPTQ, AWQ or 16-bit safetensors release, or run GGUF with llama.cpp.",
+        f"{name} has its weights only as GGUF",
+        "Read it with anycard.checkpoint.reader.load.",
     )
 
 

@@ -13,7 +13,8 @@ from anycard.process import say
 from anycard.profile import flags
 
 USAGE = "%(prog)s MODEL|PROFILE [--card ID] [--gpus N] [--ram GIB] [--json] [vLLM's flags]"
-EPILOG = """MODEL is a hub name, a hub URL or a folder. vLLM's own flags may follow, such as
+EPILOG = """MODEL is a hub name, a hub URL, a folder, or a GGUF model: a file,
+org/name-GGUF[:Q4_K_M] or a name in Ollama. vLLM's own flags may follow, such as
 --max-model-len 32k, --kv-cache-dtype fp8 or --quantization sym_int4.
 Exit status: 0 if it will run, 1 if it will not or cannot be checked, 2 for unreadable input."""
 

@@ -7,6 +7,7 @@ from anycard.build.images.recipe import PLATFORMS
 from anycard.importing import secrets
 from anycard.process import say
 from anycard.profile import profiles
+from anycard.serve import source
 from anycard.serve.deploy import haproxy, kubernetes
 from anycard.serve.servers import records
 from anycard.serve.up import sizing
@@ -20,7 +21,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     add(
         "profile",
         nargs="?",
-        help=f"a profile's name or YAML file (default: $PROFILE, else {profiles.DEFAULT})",
+        help="a profile's name or YAML file, or a GGUF quant on the hub "
+        f"(default: $PROFILE, else {profiles.DEFAULT})",
     )
     add(
         "--target",
@@ -67,17 +69,17 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
 
 def _manifests(args: argparse.Namespace) -> str:
-    path = profiles.find(args.profile or os.environ.get("PROFILE") or profiles.DEFAULT)
-    written_for = profiles.load(path, "cpu").target
+    named = args.profile or os.environ.get("PROFILE") or profiles.DEFAULT
+    written_for = source.load(named, "cpu").target
     target = args.target or written_for or "cpu"
     if written_for not in (None, PLATFORMS[target]):
         say(f"warning: this profile was written for {written_for}, and these are for {target}")
-    profile = profiles.load(path, PLATFORMS[target])
+    profile = source.load(named, PLATFORMS[target])
     for name in secrets.variables_of(profile):
         say(f"{name} is left out: it holds a secret, so the pods read it from their Secret")
     for name in secrets.options_of(profile):
         say(f"{name} holds a secret, so the pods read the whole profile from their Secret")
-    name = args.name or f"anycard-{records.name_for(path.stem)}"[:52].rstrip("-")
+    name = args.name or f"anycard-{records.name_for(source.short_name(named))}"[:52].rstrip("-")
     image = args.image or f"anycard:{target}"
     usual_class = "nvidia" if PLATFORMS[target] == "cuda" else "none"
     runtime_class = (usual_class if args.runtime_class is None else args.runtime_class).lower()

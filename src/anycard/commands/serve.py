@@ -8,12 +8,14 @@ from pathlib import Path
 from anycard.build import installed
 from anycard.build.images import manifest, preflight
 from anycard.check.settings import whole
-from anycard.checkpoint import hub, storage
+from anycard.checkpoint import hub, reader, storage
+from anycard.checkpoint.gguf import naming
+from anycard.checkpoint.gguf.places import Source
 from anycard.hardware import collectives, isa
 from anycard.process import say
 from anycard.profile import exposure, profiles
 from anycard.secrets import credentials
-from anycard.serve import limits, nodes, visibility
+from anycard.serve import limits, nodes, source, visibility
 from anycard.serve.supervisor import restarts
 from anycard.serve.up import sizing
 
@@ -23,7 +25,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         "profile",
         nargs="?",
         default=os.environ.get("PROFILE") or profiles.DEFAULT,
-        help=f"a profile's name or YAML file (default: $PROFILE, else {profiles.DEFAULT})",
+        help="a profile's name or YAML file, or a GGUF model "
+        f"(default: $PROFILE, else {profiles.DEFAULT})",
     )
     parser.add_argument("--host", help="the address to listen on (default: 127.0.0.1)")
     parser.add_argument("--port", help="the port to listen on (default: 8000)")
@@ -57,7 +60,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     else:
         isa.current()  # Raises if this CPU is not supported.
     platform = image.platform if image else "cpu"
-    profile = profiles.load(profiles.find(args.profile), platform)
+    profile = source.load(args.profile, platform)
     if profile.target not in (None, platform):
         say(
             f"warning: this profile was written for TARGET={profile.target}, and this is {platform}"
@@ -80,13 +83,25 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             exposure.require_safe(host)
         address = restarts.free_address(host, args.port or profile.text("port") or "8000")
     profile = node.profile.with_args(host=address.host, port=str(address.port))
-    profile = located(profile)
-    if not hub.check_model(profile.model, profile.revision, profile.text("download-dir")):
-        os.environ["HF_HUB_OFFLINE"] = "1"
+    if gguf := naming.find(profile.model, profile.revision, profile.text("download-dir")):
+        profile = _with_local_file(profile, gguf)
+    else:
+        profile = located(profile)
+        if not hub.check_model(profile.model, profile.revision, profile.text("download-dir")):
+            os.environ["HF_HUB_OFFLINE"] = "1"
 
     built = installed.current()
     command = built.vllm_command(profile.serve_arguments())
     return restarts.run(command, built.environment(os.environ), address, drain_s, node.head)
+
+
+def _with_local_file(profile: profiles.Profile, gguf: Source) -> profiles.Profile:
+    """The quant is downloaded once, here, so that a restart of the engine needs no network."""
+    if gguf.folder:
+        reader.of_quant(gguf, gguf.only())  # Raises if it is damaged, or not one that we serve.
+    file = naming.fetch(gguf, profile.text("download-dir"))
+    named = {"served-model-name": naming.served_as(profile.model, gguf.name_of(gguf.only()))}
+    return replace(profile, model=str(file), revision=None, args=named | profile.args)
 
 
 def located(profile: profiles.Profile) -> profiles.Profile:

@@ -14,7 +14,8 @@ from anycard.serve import devices, signals
 from anycard.serve.up.request import Request
 
 USAGE = "%(prog)s [MODEL|PROFILE] [options] [vLLM's flags]"
-EPILOG = """MODEL is a hub name, a hub URL or a folder. Any of vLLM's own flags may follow, such as
+EPILOG = """MODEL is a hub name, a hub URL, a folder, or a GGUF model: a file,
+org/name-GGUF[:Q4_K_M] or a name in Ollama. Any of vLLM's own flags may follow, such as
 --max-model-len 32k or --port 8001; `up` chooses a value only for flags that are not given."""
 
 
@@ -23,7 +24,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str], root: Path = Path("/"
     platform, runtime = _platform(request, root)
     profile = request.profile(platform)
     # huggingface_hub reads its variables when it is imported, so set them before importing `steps`.
-    host_variables = ("HF_", credentials.KEY, exposure.CONSENT)
+    host_variables = (*profiles.MODEL_VARIABLES, credentials.KEY, exposure.CONSENT)
     os.environ.update({n: v for n, v in profile.env.items() if n.startswith(host_variables)})
     credentials.load()
     if folder := profile.text("download-dir"):

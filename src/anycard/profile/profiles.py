@@ -20,6 +20,7 @@ EVIDENCE = ("served", "rehearsed", "predicted")
 KEYS = ("model", "revision", "target", "cards", "evidence", "args", "env", "targets")
 SUFFIXES = (".yaml", ".yml")
 ENV_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+MODEL_VARIABLES = ("HF_", "OLLAMA_MODELS")  # How the variables start that say where a model is.
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Profile:
     target: str | None = None  # The image that it was written for.
     cards: tuple[str, ...] = ()  # The cards that it was written for.
     evidence: str | None = None  # How far it was tested on them: one of EVIDENCE.
+
+    @property
+    def model_variables(self) -> dict[str, str]:
+        return {name: text for name, text in self.env.items() if name.startswith(MODEL_VARIABLES)}
 
     def text(self, option: str) -> str | None:
         value = self.args.get(option)

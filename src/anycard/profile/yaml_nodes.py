@@ -39,6 +39,9 @@ def error_at(node: yaml.Node, cause: str, fix: str) -> AnycardError:
 def read(path: Path) -> yaml.Node:
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
+    if data.startswith(b"GGUF") and b"\0" in data[:8]:
+        cause = f"{path} is a GGUF model, not a profile"
+        raise AnycardError(cause, "Name it after `model:` in a profile.")
     if len(data) > MAX_BYTES:
         raise AnycardError(f"{path} is over {MAX_BYTES >> 10} KiB", "Name a profile instead.")
     return compose(str(path), data)

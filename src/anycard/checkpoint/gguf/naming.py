@@ -8,7 +8,7 @@ from pathlib import Path
 
 from anycard.checkpoint import hub, storage
 from anycard.checkpoint.faults import Unreadable
-from anycard.checkpoint.gguf import header, ollama, places, quants
+from anycard.checkpoint.gguf import model, ollama, places, quants
 from anycard.checkpoint.gguf.places import Source
 from anycard.errors import AnycardError
 from anycard.process import say
@@ -33,12 +33,15 @@ class _OnHub:
 
 def local_file(name: str, revision: str | None, download_dir: str | None = None) -> Path | None:
     """The model's first file on this machine, downloaded if need be. None if it is not GGUF."""
-    source = find(name, revision, download_dir, on_note=lambda _: None)
+    source = find(name, revision, download_dir)
     return fetch(source, download_dir) if source else None
 
 
 def fetch(source: Source, download_dir: str | None = None) -> Path:
+    """The first file of the source's only quant. It says what of an Ollama model is left out."""
     quant = source.only()
+    for finding in source.findings:
+        say(f"{finding.severity}: {finding.message}. {finding.fix}")
     if source.folder:
         return source.folder / quant.files[0]
     from huggingface_hub import constants
@@ -47,8 +50,8 @@ def fetch(source: Source, download_dir: str | None = None) -> Path:
 
     cache = Path(download_dir or constants.HF_HUB_CACHE).expanduser().absolute()
     files = download.plan(str(source.repository), source.revision, cache, only=quant.files)
-    if files.missing_bytes:
-        header.read(source.storage, quant.files[0])
+    if files.missing_bytes:  # A model that we would refuse is not worth its download.
+        model.read(source.storage, quant.files[0])
     download.fetch(files)
     return files.snapshot / quant.files[0]
 
@@ -95,12 +98,14 @@ def is_evident(name: str) -> bool:
         return True
 
 
-def is_on_hub(name: str) -> bool:
-    """Whether `name` is a hub id with a tag, or a file's URL, and nothing on this machine."""
-    try:
-        return isinstance(_meaning(name, None), _OnHub)
-    except AnycardError:
+def is_local(name: str) -> bool:
+    """Whether `name` is a GGUF model that another machine could not get from the hub."""
+    if storage.HUB_URL.match(name):
         return False
+    try:
+        return isinstance(_meaning(name, None), Source)
+    except AnycardError:
+        return True
 
 
 def in_place_of_hub(
@@ -121,6 +126,23 @@ def in_place_of_hub(
     return source
 
 
+def with_ollama_hint(name: str, error: Unreadable) -> Unreadable:
+    """For a name with no owner that the hub does not know, on a machine that has Ollama."""
+    in_ollama = None if "/" in name else ollama.parse(name.strip())
+    if not in_ollama or OWNERLESS_ON_HUB.fullmatch(name) or not ollama.is_installed():
+        return error
+    absent = ollama.absent(in_ollama)
+    return Unreadable(error.code, f"{error.cause}, and {absent.cause}", absent.fix)
+
+
+def served_as(typed: str, exact: str) -> tuple[str, ...]:
+    """The names that clients may ask for: the one that the user wrote, and a hub quant's own."""
+    typed = typed.strip().rstrip("/")
+    if not HUB_ID.fullmatch(exact.partition(":")[0]) or ":" not in exact:
+        return (typed,)
+    return (exact,) if "://" in typed else tuple(dict.fromkeys((typed, exact)))
+
+
 def short(name: str) -> str:
     """The model's own name and its tag, with no folder, owner or suffix."""
     name = re.split(r"[?#]", name)[0] if "://" in name else name
@@ -139,7 +161,7 @@ def _meaning(name: str, revision: str | None) -> Source | _OnHub | None:
     if os.path.isdir(path):  # noqa: PTH112 (Path raises on a long name)
         return places.of_folder(storage.snapshot(path, revision), None)
     if os.path.exists(path):  # noqa: PTH110
-        return places.of_file(path) if _is_gguf(path) else None
+        return places.of_file(path) if places.is_gguf(path) else None
     base, tag = _without_tag(name)
     if tag and os.path.isdir(_expanded(base)):  # noqa: PTH112
         return places.of_folder(storage.snapshot(_expanded(base), revision), tag)
@@ -186,10 +208,10 @@ def _file_on_hub(name: str, path: Path, revision: str | None) -> _OnHub | None:
 
 def _in_ollama(text: str) -> Source | None:
     name = ollama.parse(text)
-    if not (model := name and ollama.find(name)):
+    if not (found := name and ollama.find(name)):
         return None
-    alias = f"{ollama.SCHEME}{model.name}"
-    return replace(places.of_file(model.file), alias=alias, findings=model.findings)
+    alias = f"{ollama.SCHEME}{found.name}"
+    return replace(places.of_file(found.file), alias=alias, findings=found.findings)
 
 
 def _from_ollama(text: str) -> Source:
@@ -208,15 +230,3 @@ def _without_tag(name: str) -> tuple[str, str]:
 
 def _expanded(name: str) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111 (Path raises on an unknown ~user)
-
-
-def _is_gguf(file: Path) -> bool:
-    if not file.is_file():
-        return False
-    if quants.has_suffix(file.name):
-        return True
-    try:
-        with file.open("rb") as opened:
-            return opened.read(len(header.MAGIC)) == header.MAGIC
-    except OSError:
-        return False

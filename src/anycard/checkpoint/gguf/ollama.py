@@ -78,6 +78,10 @@ def stores() -> list[Path]:
     return [Path(os.path.expanduser("~/.ollama/models")), SERVICE_STORE]  # noqa: PTH111
 
 
+def is_installed() -> bool:
+    return any(os.path.isdir(store) or _is_closed(store) for store in stores())  # noqa: PTH112
+
+
 def find(name: Name) -> Model | None:
     """Ollama ignores letter case in names."""
     for known, store, manifest in _manifests():

@@ -53,6 +53,18 @@ class Source:
         return self.quants[0]
 
 
+def is_gguf(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    if quants.has_suffix(file.name):
+        return True
+    try:
+        with file.open("rb") as opened:
+            return opened.read(len(header.MAGIC)) == header.MAGIC
+    except OSError:
+        return False
+
+
 def of_file(file: Path) -> Source:
     file = _part_behind(file)
     storage = Folder(file.parent)
@@ -61,7 +73,13 @@ def of_file(file: Path) -> Source:
 
 def of_folder(folder: Path, tag: str | None) -> Source | None:
     """None if there is no tag, and the folder stands for other weights or holds no GGUF model."""
-    source = of_storage(_with_subfolders(folder), tag)
+    storage = _with_subfolders(folder)
+    source = of_storage(storage, tag)
+    if not (source or _has_other_weights(storage.files)):
+        # The folder that a server reports for an Ollama model holds a link to its blob.
+        blobs = [folder / name for name in storage.files if "." not in name]
+        blobs = list(filter(is_gguf, blobs))
+        return of_file(blobs[0]) if len(blobs) == 1 else None
     if source and len({one.model for one in source.quants}) > 1:
         files = quants.tags([replace(one, tag=one.files[0]) for one in source.quants])
         raise AnycardError(f"{folder} holds several models: {files}", "Name one of the files.")

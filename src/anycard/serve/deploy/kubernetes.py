@@ -11,6 +11,7 @@ import yaml
 
 from anycard.build.images.recipe import PLATFORMS
 from anycard.check.settings import whole
+from anycard.checkpoint.gguf import naming
 from anycard.errors import AnycardError
 from anycard.importing import secrets
 from anycard.profile.profiles import Profile
@@ -126,11 +127,12 @@ def _require_usable(profile: Profile, choices: Choices) -> None:
         given = profile.args.keys() | profile.env.keys()
         for setting in given & {"device-ids", "download-dir", *_SECRET_FILES}:
             raise AnycardError(f"{setting} describes this machine, and not a pod", "Drop it.")
-    is_folder = profile.model.startswith(("/", "."))
-    if is_folder and not PurePosixPath(profile.model).is_relative_to(MODELS):
+    is_here = profile.model.startswith(("/", ".")) or naming.is_local(profile.model)
+    if is_here and not PurePosixPath(profile.model).is_relative_to(MODELS):
         raise AnycardError(
-            f"a pod has no folder {profile.model}",
-            f"Name a model on the hub, or a folder under {MODELS} that you fill yourself.",
+            f"a pod has no {'GGUF model' if naming.is_evident(profile.model) else 'folder'} "
+            f"{profile.model}",
+            f"Name a model on the hub, or a path under {MODELS} that you fill yourself.",
         )
 
 

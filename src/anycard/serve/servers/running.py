@@ -40,6 +40,7 @@ def named(servers: Sequence[Server], name: str) -> Server:
     matches = (
         [server for server in servers if server.record.name == records.name_for(name)]
         or [server for server in servers if server.record.model.lower() == name.lower()]
+        or [server for server in servers if server.record.served_as.lower() == name.lower()]
         or [server for server in servers if server.record.name == plain]
     )
     if len(matches) > 1:

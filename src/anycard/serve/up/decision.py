@@ -7,8 +7,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from anycard.check import purpose, verdict
+from anycard.check import purpose, quant_choice, settings, verdict
+from anycard.check.verdict import QuantFit
 from anycard.checkpoint import reader, storage
+from anycard.checkpoint.gguf import naming
+from anycard.checkpoint.gguf.places import Source
 from anycard.checkpoint.reader import Checkpoint
 from anycard.errors import AnycardError
 from anycard.findings import Finding
@@ -60,13 +63,13 @@ def decide(
     adapters = detect.adapters(root)
     available, use_all = _available_devices(request, profile, platform, adapters, others, root)
 
-    found = reader.load(profile.model, profile.revision)
+    gpus = [device.product for device in available]
+    found, quants = _checkpoint(profile, gpus, use_all)
     judge = partial(verdict.judge, found)
     if platform == "cpu":
         is_set = bool(CPU_CACHE_SETTINGS & {*profile.args, *profile.env})
         sized = sizing.on_cpu(judge, profile.args, cache_is_set=is_set)
     else:
-        gpus = [device.product for device in available]
         sized = sizing.on_cards(judge, gpus, profile.args, use_all=use_all)
     used = available[: sized.count]
     cards = [device.card for device in used if device.card]
@@ -78,12 +81,14 @@ def decide(
     if purpose.of(config, args) == "text":
         args |= parsers.flags(config.model_type, found.chat_template or "", args)
         parser_warnings += parsers.warnings(tasks.template(found, args), args)
-    is_folder = Path(found.name).is_dir()
-    if is_folder:
+    is_path = Path(found.name).is_file() if found.is_gguf else Path(found.name).is_dir()
+    if found.is_gguf:
+        args.setdefault("served-model-name", naming.served_as(profile.model, found.name))
+    elif is_path:
         args.setdefault("served-model-name", (profile.model.rstrip("/") or "/",))
     record = Record(
         name=name,
-        model=os.path.abspath(found.name) if is_folder else found.name,  # noqa: PTH100
+        model=os.path.abspath(found.name) if is_path else found.name,  # noqa: PTH100
         served_as=next(iter(args.get("served-model-name", ())), found.name),  # type: ignore[arg-type]
         chats=bool(found.chat_template or args.get("chat-template")),
         host=address.host,
@@ -101,20 +106,47 @@ def decide(
         record=record,
         profile=mounts.absolute(chosen),
         subject=found,
-        verdict=sized.verdict,
+        verdict=replace(sized.verdict, quants=quants),
         seats=used,
         mask=devices.mask(used, platform, adapters),
         findings=[
             *(doctor.before_launch(cards, engine, root) if engine else []),
             *([] if request.cards else detect.unknown_memory(cards)),
             *parser_warnings,
+            *_choice_note(quants, found),
         ],
     )
+
+
+def _checkpoint(
+    profile: Profile, gpus: Sequence[catalog.Gpu], use_all: bool
+) -> tuple[Checkpoint, Sequence[QuantFit]]:
+    """Of a GGUF model with no tag, the best quant that fits `gpus`, and the list of them all."""
+    found = reader.find(profile.model, profile.revision)
+    if not isinstance(found, Source):
+        return found, ()
+    if not found.is_choice:
+        return reader.of_quant(found, found.only()), ()
+
+    def on_all_cards(checkpoint: Checkpoint) -> verdict.Verdict:
+        return sizing.at_most(partial(verdict.judge, checkpoint), gpus, profile.args, use_all)
+
+    best = quant_choice.best(found, on_all_cards, settings.whole(profile.args, sizing.CONTEXT))
+    return best.checkpoint, best.verdict.quants
+
+
+def _choice_note(quants: Sequence[QuantFit], found: Checkpoint) -> list[Finding]:
+    if len(quants) < 2 or not any(one.chosen and one.fits for one in quants):
+        return []
+    message = f"taking {found.name}, the best of {len(quants)} quants that fits"
+    return [Finding("quant-chosen", message, "For another, add :TAG to the name.", "note")]
 
 
 def name_of(request: Request, profile: Profile) -> str:
     if request.name or request.file:
         return records.name_for(request.name or Path(str(request.file)).stem)
+    if naming.is_evident(profile.model) and not Path(profile.model).expanduser().is_dir():
+        return records.name_for(naming.short(profile.model))
     place, _ = storage.locate(profile.model, None)
     if isinstance(place, Path):
         place = place.absolute()

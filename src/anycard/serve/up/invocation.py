@@ -170,6 +170,10 @@ def _to_run(decision: Decision, commit: str | None) -> Profile:
     # Offline, vLLM would label its metrics with the snapshot's path.
     name = decision.profile.args.get("served-model-name", (decision.record.served_as,))
     profile = replace(decision.profile, args=decision.profile.args | {"served-model-name": name})
+    subject = decision.subject
+    if subject.is_gguf and subject.folder and not subject.repository:
+        # A container has no Ollama store, and gets only this file and its parts.
+        profile = replace(profile, model=os.path.abspath(subject.folder / subject.shards[0]))  # noqa: PTH100
     return replace(
         profile,
         revision=commit or profile.revision,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from anycard.checkpoint.gguf import header
 from anycard.profile import options
 from anycard.profile.profiles import Profile
 
@@ -47,6 +48,9 @@ def needed(profile: Profile) -> dict[Path, Path]:
     for path in (Path(text) for _, text in _named(profile) if _exists(text)):
         found[path] = path.resolve()
         found |= dict(_links_out_of(path))
+        if path.is_file():  # It may be the first part of a split GGUF model.
+            parts = map(path.with_name, header.part_names(path.name))
+            found |= {part: part.resolve() for part in parts if part.exists()}
     return found
 
 

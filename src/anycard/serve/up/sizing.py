@@ -59,6 +59,16 @@ def on_cards(judge: Judge, cards: Sequence[catalog.Gpu], args: Args, *, use_all:
     return Sized(best.count, added, judge(cards[: best.count], {**args, **added}))
 
 
+def at_most(judge: Judge, cards: Sequence[catalog.Gpu], args: Args, use_all: bool) -> Verdict:
+    """The verdict with as many of `cards` as the model can be split over, or on the CPU if none."""
+    if not cards:
+        return judge([catalog.gpu_named("cpu")] * ranks(args), args)
+    verdict = on_cards(judge, cards, args, use_all=True).verdict
+    if verdict.answer == "no" and verdict.findings[0].code in SPLIT_CODES and not use_all:
+        return at_most(judge, cards[:-1], args, use_all) if len(cards) > ranks(args) else verdict
+    return verdict
+
+
 def _splits(args: Args, most: int, use_all: bool) -> Iterator[tuple[int, dict[str, Value]]]:
     """Each card count and its options. Tensor parallel is faster, so it comes before pipelines."""
     given = ranks(args)

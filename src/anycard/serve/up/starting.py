@@ -23,9 +23,12 @@ from anycard.serve.up.image import Image
 
 def to_download(decision: Decision) -> Download | None:
     """None for a folder, and for a cached copy that stands in for a hub out of reach."""
-    profile = decision.profile
-    if decision.subject.folder:
+    profile, subject = decision.profile, decision.subject
+    if subject.folder:
         return None
+    if subject.repository:
+        cache = invocation.hub_cache()
+        return download.plan(subject.repository, subject.revision, cache, only=subject.shards)
     mistral = profile.text("load-format") == "mistral"
     return download.plan(profile.model, profile.revision, invocation.hub_cache(), mistral=mistral)
 

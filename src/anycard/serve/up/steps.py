@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from anycard.build.images import forecast
-from anycard.check import summary
+from anycard.check import summary, verdict
+from anycard.checkpoint.faults import Unreadable
 from anycard.errors import AnycardError
 from anycard.findings import Finding
 from anycard.hardware import space
@@ -54,6 +55,11 @@ def run(
         decided = decision.decide(request, profile, platform, engine, list(others.values()), root)
     except Refused as refusal:
         _show(refusal.findings)
+        return 1
+    except Unreadable as error:
+        if error.code not in verdict.REFUSAL_CODES:
+            raise
+        print(summary.render(verdict.refusal(profile.model, error)))
         return 1
 
     print(summary.render(decided.verdict), end="\n\n", flush=True)
