@@ -20,6 +20,7 @@ from anycard_engine.kernels.triton_blocks import (
     zero_code,
 )
 from anycard_engine.kernels.triton_floats import halves_of
+from anycard_engine.kernels.triton_tables import permute, sealed
 
 SUBNORMAL_GAIN = tl.constexpr(2.0**85)
 
@@ -49,7 +50,13 @@ def _lifted_dot(
     MASK: tl.constexpr = ((1 << WIDTH) - 1 << AT + LEFT) * 0x00010001
     POWERS: tl.constexpr = _float16_bits(_lift(WIDTH, AT)) * 0x00010001
     for byte in tl.static_range(2):
-        near, far = halves_of(shifted(quad, LEFT - 8 * byte) & MASK | POWERS, AMDGCN)
+        if AMDGCN and WIDTH == 8:  # Whole bytes need no mask, so one instruction places them.
+            powers = tl.full(quad.shape, POWERS, tl.uint32)
+            picks = tl.full(quad.shape, 0x07020500 + byte * 0x00010001, tl.uint32)
+            pair = permute(quad, powers, picks, False)
+        else:
+            pair = shifted(quad, LEFT - 8 * byte) & MASK | POWERS
+        near, far = halves_of(pair, AMDGCN)
         dot += near.to(tl.float32) * inputs[byte]
         dot += far.to(tl.float32) * inputs[byte + 2]
     return dot
@@ -57,13 +64,15 @@ def _lifted_dot(
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _subnormal_dot(
-    dot: tl.tensor, quad: tl.tensor, inputs: tl.tuple, AT: tl.constexpr, WIDTH: tl.constexpr
+    dot: tl.tensor, quad: tl.tensor, inputs: tl.tuple, AT: tl.constexpr, WIDTH: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
     """Adds `code * input / SUBNORMAL_GAIN`: a float's low 24 bits count in steps of 2^-149."""
-    for byte in tl.static_range(4):
-        code = (quad if byte < 3 else quad >> 24) & ((1 << WIDTH) - 1 << AT + byte % 3 * 8)
-        dot += code.to(tl.float32, bitcast=True) * (inputs[byte] * 2.0 ** (64 - AT - byte % 3 * 8))
-    return dot
+    MASK: tl.constexpr = (1 << WIDTH) - 1 << AT
+    for byte in tl.static_range(3):
+        code = (quad & MASK << 8 * byte).to(tl.float32, bitcast=True)
+        dot += code * (inputs[byte] * 2.0 ** (64 - AT - 8 * byte))
+    top = quad >> 24 if WIDTH == 8 else sealed(quad >> 24, PTX, False) & MASK
+    return dot + top.to(tl.float32, bitcast=True) * (inputs[3] * 2.0 ** (64 - AT))
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -74,6 +83,7 @@ def _sums(
     COUNT: tl.constexpr,
     ENCODING: tl.constexpr,
     SUBNORMALS: tl.constexpr,
+    PTX: tl.constexpr,
     AMDGCN: tl.constexpr,
 ) -> tl.tuple:
     """The sums of `value * input` and of `input`, over COUNT quads."""
@@ -90,7 +100,7 @@ def _sums(
     dot = tl.broadcast_to(excess, quads[0].shape)
     for quad in tl.static_range(FIRST, FIRST + COUNT):
         if SUBNORMALS:
-            dot = _subnormal_dot(dot, quads[quad], inputs[quad], first_bit(ENCODING, quad), WIDTH)
+            dot = _subnormal_dot(dot, quads[quad], inputs[quad], first_bit(ENCODING, quad), WIDTH, PTX)
         else:
             dot = _lifted_dot(
                 dot, quads[quad], inputs[quad], first_bit(ENCODING, quad), WIDTH, AMDGCN
@@ -126,7 +136,7 @@ def add_block(
                     by_byte += (inputs[part][column],)
         by_quad += (by_byte[:4], by_byte[4:])
     for sub in tl.static_range(SUBS):
-        dot, summed = _sums(quads, by_quad, sub * 4, 8 // SUBS, ENCODING, SUBNORMALS, AMDGCN)
+        dot, summed = _sums(quads, by_quad, sub * 4, 8 // SUBS, ENCODING, SUBNORMALS, PTX, AMDGCN)
         scale, least = factors(item, None if sub_items is None else sub_items[sub], ENCODING)
         total += dot * scale
         if has_mins(ENCODING):

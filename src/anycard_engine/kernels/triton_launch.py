@@ -147,6 +147,9 @@ def _tile(tiles: Tiles, tokens: int, weights: Weights) -> Tile:
     run = weights.run(tile.columns)
     if run < 16:
         return Tile(min(tile.tokens, 64), 64, 32, 4, 1)
+    if weights.encoding in BLOCK_ENCODINGS:
+        # These weights pass through shared memory, where the largest tile leaves too little room.
+        return tile if tile.tokens <= 128 else tile._replace(columns=64)
     if weights.bits == 4 and (run > 16 or weights.encoding == "nvfp4"):  # Its scales are bytes.
         return tile
     return tile._replace(columns=min(tile.columns, 64))

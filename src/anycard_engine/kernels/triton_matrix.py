@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from anycard_engine.kernels.triton_blocks import dequantize_blocks, has_blocks, sub_blocks
+from anycard_engine.kernels.triton_block_tile import dequantize_blocks
+from anycard_engine.kernels.triton_blocks import has_blocks, sub_blocks
 from anycard_engine.kernels.triton_dequantize import dequantize
 from anycard_engine.kernels.triton_floats import dequantize_floats
 

@@ -4,9 +4,14 @@ import triton
 import triton.language as tl
 
 from anycard.checkpoint.encodings import BLOCK_ENCODINGS
+from anycard_engine.kernels.triton_floats import opaque
 
 BIAS = tl.constexpr(128)  # It is added to each value, so that a result is an unsigned byte.
 EACH_BYTE = tl.constexpr(0x01010101)
+# Multiplies by a 1 that NVIDIA's assembler cannot see. It would reload a constant at each use.
+PINNED = tl.constexpr(
+    "{.reg .b32 one; mov.b32 one, %lanemask_eq; popc.b32 one, one; mul.lo.u32 $0, $1, one;}"
+)
 
 
 @triton.constexpr_function  # type: ignore[untyped-decorator]
@@ -30,13 +35,21 @@ def _distances(encoding: str, first: int) -> int:
 
 
 @triton.jit  # type: ignore[untyped-decorator]
+def sealed(value: tl.tensor, PTX: tl.constexpr, AMDGCN: tl.constexpr) -> tl.tensor:
+    """The same 32 bits, hidden from LLVM, whose rewrites of masks and floats add instructions."""
+    if PTX:
+        value = tl.inline_asm_elementwise("", "=r,0", [value], value.dtype, is_pure=True, pack=1)
+    return opaque(value, AMDGCN)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
 def select(mask: tl.tensor, ones: tl.tensor, zeros: tl.tensor) -> tl.tensor:
     """Each bit from `ones` where `mask` has a 1, else from `zeros`. It is one instruction."""
     return (ones ^ zeros) & mask ^ zeros
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _permute(low: tl.tensor, high: tl.tensor, picks: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+def permute(low: tl.tensor, high: tl.tensor, picks: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """Four of the eight bytes of two words. A pick is a nibble on NVIDIA, and a byte on Radeon."""
     ASSEMBLY: tl.constexpr = "prmt.b32 $0, $1, $2, $3;" if PTX else "v_perm_b32 $0, $2, $1, $3"
     REGISTERS: tl.constexpr = "=r,r,r,r" if PTX else "=v,v,v,v"
@@ -48,7 +61,9 @@ def _permute(low: tl.tensor, high: tl.tensor, picks: tl.tensor, PTX: tl.constexp
 @triton.jit  # type: ignore[untyped-decorator]
 def _pick(LOW: tl.constexpr, HIGH: tl.constexpr, picks: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     low, high = tl.full(picks.shape, LOW, tl.uint32), tl.full(picks.shape, HIGH, tl.uint32)
-    return _permute(low, high, picks, PTX)
+    if PTX:
+        low = tl.inline_asm_elementwise(PINNED, "=r,r", [low], tl.uint32, is_pure=True, pack=1)
+    return permute(low, high, picks, PTX)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -67,7 +82,7 @@ def _on_radeon(codes: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
     picks = codes & 0x07070707
     low = _pick(_entries(ENCODING, 0), _entries(ENCODING, 4), picks, False)
     high = _pick(_entries(ENCODING, 8), _entries(ENCODING, 12), picks, False)
-    return _permute(low, high, codes >> 1 & 0x04040404 | 0x03020100, False)
+    return permute(low, high, codes >> 1 & 0x04040404 | 0x03020100, False)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
