@@ -12,11 +12,11 @@ import torch
 import triton
 import triton.language as tl
 
-from anycard.checkpoint.encodings import E2M1
+from anycard.checkpoint.encodings import BLOCK, BLOCK_ENCODINGS, E2M1
 from anycard.checkpoint.weight_layout import WeightLayout
 from anycard.plan import card_kernels, gemm
 from anycard_engine.formats.stored_matrix import StoredMatrix
-from anycard_engine.kernels import portable
+from anycard_engine.kernels import blocks, portable
 from anycard_engine.lowering import rewrite
 from support import packers
 
@@ -42,7 +42,8 @@ class Layout(NamedTuple):
     def bind(self, kernel, *arguments, weights, **options):
         """A call of `kernel`, with `weights` after `arguments`."""
         options |= {"bits": self.bits, "group": self.group, "encoding": self.encoding}
-        return partial(kernel, *arguments, *weights[:3], row_scales=weights.row_scales, **options)
+        options |= {"row_scales": weights.row_scales, "sub_scales": weights.sub_scales}
+        return partial(kernel, *arguments, *weights[:3], **options)
 
 
 # Llama 3's, as [rows, columns].
@@ -73,7 +74,11 @@ FLOAT_LAYOUTS = [
         ("mxfp4", 4, 32),
     ]
 ]
-FLOAT_LAYERS = ["8B qkv", "8B gate_up", "8B down", "70B down"]
+GGUF_LAYOUTS = [
+    Layout(BLOCK_ENCODINGS[encoding].bits, 256, False, torch.bfloat16, encoding)
+    for encoding in ("q4_k", "q6_k", "iq4_xs")
+]
+COMPARED_LAYERS = ["8B qkv", "8B gate_up", "8B down", "70B down"]
 # One projection: experts, choices, rows, columns.
 MIXTURES = {"Qwen3-30B-A3B up": (128, 8, 768, 2048), "Mixtral up": (8, 2, 14336, 4096)}
 # The format, its layout, and the card planned for.
@@ -116,6 +121,8 @@ def random_words(*shape):
 def random_weights(layout, *shape):
     groups = (*shape[:-1], triton.cdiv(shape[-1], layout.group))
     words = random_words(*shape[:-1], shape[-1] * layout.bits // 32)
+    if layout.encoding in BLOCK_ENCODINGS:
+        return random_blocks(BLOCK_ENCODINGS[layout.encoding], words, groups, shape[-1])
     if layout.encoding != "int":
         return random_floats(layout.encoding, words, groups)
     scales = torch.randn(groups, dtype=layout.dtype) / (64 << layout.bits)
@@ -133,6 +140,13 @@ def random_floats(encoding, words, groups):
     return rewrite.Buffers(words, scales, None, row_scales)
 
 
+def random_blocks(kind, words, groups, columns):
+    scales = torch.randn(*groups, 2 if kind.has_mins else 1, dtype=torch.float16) / 4096
+    shape = (*groups[:-1], columns // BLOCK * kind.sub_scale_bytes)
+    sub_scales = torch.randint(32, shape, dtype=torch.int8)
+    return rewrite.Buffers(words, scales.flatten(-2), None, None, sub_scales)
+
+
 def size_of(weights):
     return sum(part.nbytes for part in weights if part is not None)
 
@@ -143,7 +157,9 @@ def e4m3(codes):
 
 
 def plain_weights(weights, layout):
-    words, scales, zeros, row_scales = weights
+    words, scales, zeros, row_scales, sub_scales = weights
+    if kind := BLOCK_ENCODINGS.get(layout.encoding):
+        return blocks.dequantize(words, scales, sub_scales, kind, layout.group).double()
     codes = (words[..., None] >> torch.arange(0, 32, layout.bits)) % (1 << layout.bits)
     codes = codes.view(*scales.shape, -1)
     if layout.encoding == "int":
@@ -174,10 +190,10 @@ def read_kernel(words, out, BLOCK: tl.constexpr):
 
 def time_to_read(size):
     """A kernel that only reads that many bytes."""
-    blocks = size // 4 // READ_WORDS
-    out = torch.empty(blocks, dtype=torch.int32)
-    buffers = random_words(copies(size), blocks * READ_WORDS)
-    return microseconds([partial(read_kernel[(blocks,)], one, out, READ_WORDS) for one in buffers])
+    count = size // 4 // READ_WORDS
+    out = torch.empty(count, dtype=torch.int32)
+    buffers = random_words(copies(size), count * READ_WORDS)
+    return microseconds([partial(read_kernel[(count,)], one, out, READ_WORDS) for one in buffers])
 
 
 def time_linear(tokens, shape, layout):
@@ -244,9 +260,9 @@ def heading(*cells):
     print("|---" * len(cells) + "|")
 
 
-def compare_floats(limit):
-    """Each float encoding's share of bandwidth, over that of integers with as many bits in g128."""
-    timers = {name: partial(time_linear, shape=LAYERS[name]) for name in FLOAT_LAYERS}
+def compare(layouts, limit):
+    """Each layout's share of bandwidth, over that of integers in g128: of 8 bits, or else of 4."""
+    timers = {name: partial(time_linear, shape=LAYERS[name]) for name in COMPARED_LAYERS}
     timers |= {name: partial(time_experts, mixture=mixture) for name, mixture in MIXTURES.items()}
 
     @cache
@@ -255,12 +271,20 @@ def compare_floats(limit):
         return size / took / 1000 / limit
 
     heading("Layer", "Layout", "1 token", "Over integers", "16 tokens", "Over integers")
-    for name, layout in itertools.product(timers, FLOAT_LAYOUTS):
-        integers, cells = Layout(layout.bits, dtype=layout.dtype), []
+    for name, layout in itertools.product(timers, layouts):
+        integers, cells = Layout(8 if layout.bits == 8 else 4, dtype=layout.dtype), []
         for tokens in (1, 16):
             ours = share(name, tokens, layout)
             cells += [f"{ours:.0%}", f"{ours / share(name, tokens, integers):.2f}"]
         row(name, layout, *cells)
+
+
+def compare_prefill(layouts):
+    heading("Layer", "Layout", "2048 tokens", "4-bit g128", "16-bit")
+    for name, layout in itertools.product(("8B gate_up", "8B down"), layouts):
+        shape, integers = LAYERS[name], Layout(dtype=layout.dtype)
+        times = (time_linear(2048, shape, one)[0] for one in (layout, integers))
+        row(name, layout, *times, time_matmul(2048, shape, layout.dtype))
 
 
 def main():
@@ -268,13 +292,19 @@ def main():
     extent = parser.add_mutually_exclusive_group(required=True)
     extent.add_argument("--rated", type=float, help="the maker's GB/s; prints every table")
     extent.add_argument("--floats", action="store_true", help="only FP8 and FP4 beside integers")
-    rated = parser.parse_args().rated
+    extent.add_argument("--gguf", action="store_true", help="only GGUF's types beside integers")
+    options = parser.parse_args()
+    rated = options.rated
     torch.manual_seed(0)
     torch.set_default_device("cuda")
     limit = (1 << 31) / time_to_read(1 << 31) / 1000
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
     print(f"Reading 2 GiB: {limit:.0f} GB/s. Times are in microseconds.")
-    compare_floats(limit)
+    if not options.gguf:
+        compare(FLOAT_LAYOUTS, limit)
+    if not options.floats:
+        compare(GGUF_LAYOUTS, limit)
+        compare_prefill(GGUF_LAYOUTS)
     if rated is None:
         return
 

@@ -104,7 +104,11 @@ def main(argv: Sequence[str]) -> int:
 
 
 def task_names() -> list[str]:
-    by_step: dict[str, Collection[str]] = {**cases.load(), "kernels": steps.KERNEL_TESTS}
+    by_step: dict[str, Collection[str]] = {
+        **cases.load(),
+        "kernels": steps.KERNEL_TESTS,
+        "bandwidth": steps.TIMED_ENCODINGS,
+    }
     names = []
     for step in steps.STEPS:
         if step in by_step:

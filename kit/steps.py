@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 Result = dict[str, Any]
 ROUNDS = 5
 # The files of tests/kernels that run on the card. Each is a task, so that each fits the time limit.
-KERNEL_TESTS = ("floats", "portable", "lowering", "invariance", "stopwatch")
+KERNEL_TESTS = ("floats", "blocks", "portable", "lowering", "invariance", "stopwatch")
+TIMED_ENCODINGS = ("floats", "gguf")  # Each is an option of benchmarks/gpu_kernels.py.
 
 
 @dataclass(frozen=True)
@@ -137,8 +138,8 @@ def test_kernels(task: Task) -> Result:
     return _run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", str(tests))
 
 
-def time_floats(task: Task) -> Result:
-    return _run_python(str(layout.ROOT / "benchmarks/gpu_kernels.py"), "--floats")
+def time_encodings(task: Task) -> Result:
+    return _run_python(str(layout.ROOT / "benchmarks/gpu_kernels.py"), f"--{task.case}")
 
 
 def _run_python(*arguments: str) -> Result:
@@ -154,7 +155,7 @@ STEPS: dict[str, Callable[[Task], Result]] = {
     "verify": verify,
     "time": time_decode,
     "kernels": test_kernels,
-    "bandwidth": time_floats,
+    "bandwidth": time_encodings,
 }
 
 if __name__ == "__main__":

@@ -83,6 +83,23 @@ FLOATS = [
     )
     if kind == "linear" or tokens not in (32, 64)
 ]
+SOME_BLOCKS = [
+    (1, BF16, 4, 256, False, 4096, "linear", "q4_k"),
+    (1, FP16, 6, 256, False, 4096, "linear", "q6_k"),
+    (1, BF16, 4, 256, False, 768, "experts", "iq4_xs"),
+    (16, BF16, 6, 256, False, 4096, "linear", "q6_k"),
+    (2048, FP16, 4, 256, False, 4096, "linear", "q4_k"),
+]
+# Whole groups; an odd count of blocks, whose rows are not aligned; a rank's part of super-blocks.
+BLOCKS = [
+    (tokens, dtype, blocks.bits, group if blocks.sub_block else BLOCK, False, columns, kind, name)
+    for name, blocks in BLOCK_ENCODINGS.items()
+    for tokens, dtype, group, columns, kind in [
+        *itertools.product((1, 16, 32, 64, 2048), [BF16], [256], [4096], ["linear"]),
+        *itertools.product((1, 16), [FP16], [32], [2912], ["linear"]),
+        *itertools.product((1, 16, 2048), [FP16], [64], [2880], ["experts"]),
+    ]
+]
 
 
 def stand_in_for(card):
@@ -154,6 +171,7 @@ if __name__ == "__main__":
     card, extent = sys.argv[1:]
     compiled = stand_in_for(card)
     variants = {"some": SOME, "more": SOME + MORE, "floats": FLOATS, "all": ALL + FLOATS}
+    variants |= {"some-blocks": SOME_BLOCKS, "blocks": BLOCKS}
     for variant in variants[extent]:
         compiled.clear()
         launch(*variant)

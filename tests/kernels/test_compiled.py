@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 KIB = 1024
+THOROUGH = pytest.mark.skipif(os.environ.get("THOROUGH") != "1", reason="needs THOROUGH=1")
 
 
 @pytest.mark.parametrize(
@@ -18,6 +19,12 @@ KIB = 1024
         ("gfx1201", "v_wmma", 64 * KIB, "more"),
         ("sm_120", "mma.sync", 99 * KIB, "more"),
         ("sm_86", "mma.sync", 99 * KIB, "some"),
+        ("gfx1100", "v_wmma", 64 * KIB, "some-blocks"),
+        ("sm_86", "mma.sync", 99 * KIB, "some-blocks"),
+        pytest.param("gfx1100", "v_wmma", 64 * KIB, "blocks", marks=THOROUGH),
+        pytest.param("gfx1201", "v_wmma", 64 * KIB, "blocks", marks=THOROUGH),
+        pytest.param("sm_120", "mma.sync", 99 * KIB, "blocks", marks=THOROUGH),
+        pytest.param("sm_86", "mma.sync", 99 * KIB, "blocks", marks=THOROUGH),
     ],
 )
 def test_matrix_instructions_and_no_spills(card, instruction, shared_bytes, extent, tmp_path):

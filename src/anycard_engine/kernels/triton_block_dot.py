@@ -64,7 +64,12 @@ def _lifted_dot(
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _subnormal_dot(
-    dot: tl.tensor, quad: tl.tensor, inputs: tl.tuple, AT: tl.constexpr, WIDTH: tl.constexpr, PTX: tl.constexpr
+    dot: tl.tensor,
+    quad: tl.tensor,
+    inputs: tl.tuple,
+    AT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> tl.tensor:
     """Adds `code * input / SUBNORMAL_GAIN`: a float's low 24 bits count in steps of 2^-149."""
     MASK: tl.constexpr = (1 << WIDTH) - 1 << AT
@@ -100,7 +105,9 @@ def _sums(
     dot = tl.broadcast_to(excess, quads[0].shape)
     for quad in tl.static_range(FIRST, FIRST + COUNT):
         if SUBNORMALS:
-            dot = _subnormal_dot(dot, quads[quad], inputs[quad], first_bit(ENCODING, quad), WIDTH, PTX)
+            dot = _subnormal_dot(
+                dot, quads[quad], inputs[quad], first_bit(ENCODING, quad), WIDTH, PTX
+            )
         else:
             dot = _lifted_dot(
                 dot, quads[quad], inputs[quad], first_bit(ENCODING, quad), WIDTH, AMDGCN

@@ -24,6 +24,7 @@ class _Stack(nn.Module):
     scales: Tensor | None
     zeros: Tensor | None
     row_scales: Tensor | None
+    sub_scales: Tensor | None
     gather: Tensor | None
     slots: Tensor  # Each expert's place in this stack, or -1. The last is for empty blocks.
 
@@ -59,6 +60,7 @@ class _Stack(nn.Module):
             routing.block,
             gemm.encoding,
             self.row_scales,
+            self.sub_scales,
         )
 
 
@@ -79,8 +81,8 @@ class PortableExperts(GeneralExperts):
     ) -> None:
         stack = layer.stacks[self._stack_of[role, source.stored]]
         slot = stack.members.index(expert)
-        target = Buffers(stack.words, stack.scales, stack.zeros, stack.row_scales).at(slot)
-        rewrite.write(target, source, stack.gemm, rows)
+        whole = Buffers(stack.words, stack.scales, stack.zeros, stack.row_scales, stack.sub_scales)
+        rewrite.write(whole.at(slot), source, stack.gemm, rows)
         if stack.gather is not None:
             stack.gather[slot].copy_(rewrite.input_columns(source, stack.gemm))
 

@@ -13,5 +13,6 @@ class PortableTriton(LinearKernel):
             *(x, weights.words, weights.scales, weights.zeros, gemm.bits, gemm.group),
             encoding=gemm.encoding,
             row_scales=weights.row_scales,
+            sub_scales=weights.sub_scales,
         )
         return out if bias is None else out.add_(bias)
