@@ -1,9 +1,8 @@
 """ggml's types, from a file's bytes to a product or an embedding, against the `gguf` package."""
 
-import functools
-import sys
 from dataclasses import replace
 
+import gguf
 import pytest
 import torch
 
@@ -17,7 +16,7 @@ from anycard_engine.formats.stored_matrix import StoredMatrix
 from anycard_engine.kernels import tiles
 from anycard_engine.lowering.lowered_gemm import LoweredGemm
 from anycard_engine.verify.blocks import random_bytes, set_scales
-from support import cpu_kernels, llama_cpp
+from support import cpu_kernels
 from support.cpu_kernels import PATHS, whole_numbers, worst_error
 
 ROWS, COLUMNS = 72, 768
@@ -33,18 +32,10 @@ def kernel(request, monkeypatch):
     return "CPUPacked"
 
 
-@functools.cache
-def gguf():
-    sys.path.append(str(llama_cpp.source() / "gguf-py"))
-    import gguf
-
-    return gguf
-
-
 def source_of(name, data, runs=None):
     """The matrix as a file holds it, and its weights as llama.cpp's package reads them."""
     format = ggml.FORMATS[name]
-    weights = gguf().dequantize(data.numpy(), gguf().GGMLQuantizationType[name])
+    weights = gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[name])
     weights, tensors = torch.from_numpy(weights.copy()).double(), {format.codes: data}
     rows, columns = weights.shape
     if runs:
@@ -68,9 +59,9 @@ def lowered(source, kernel, start=0, stop=None):
 
 
 def test_the_table_of_types_is_ggmls():
-    theirs = gguf().GGML_QUANT_SIZES
+    theirs = gguf.GGML_QUANT_SIZES
     for kind in types.TYPES.values():
-        own = gguf().GGMLQuantizationType[kind.name]
+        own = gguf.GGMLQuantizationType[kind.name]
         assert (kind.number, kind.block, kind.block_bytes) == (own.value, *theirs[own])
     assert {own.value for own in theirs} <= {*types.BY_NUMBER, *types.UNSUPPORTED}
     assert ggml.FORMATS.keys() == {name for name, kind in types.TYPES.items() if kind.is_quantized}

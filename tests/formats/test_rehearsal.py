@@ -22,6 +22,7 @@ TUNED_LINEAR = {
     **{card: {"Marlin", "Humming"} for card in ("sm_86", "sm_100", "sm_120")},
     "cpu": {"CPUPacked"},
 }
+NOT_ALL_TUNED = {*cases.FLOATS.values(), *cases.GGUF.values()}
 MIXED = Case("modelopt-nvfp4-a16", overrides=(("attn", "modelopt-fp8"),), head=True)
 # The model, how it is stored, and its kernels on sm_120.
 FULL_SIZE_FLOATS = {
@@ -77,10 +78,13 @@ def test_case(card, case, tmp_path):
     if card != "cpu" and case in evidence.CASES.values():
         assert result["sent_bytes"] <= result["most_sent_bytes"]
 
-    if case.layout.group in (64, 128) and case.tp < 4 and case not in cases.FLOATS.values():
+    if case.layout.group in (64, 128) and case.tp < 4 and case not in NOT_ALL_TUNED:
         assert set(result["kernels"]["linear"]) <= TUNED_LINEAR[card]
     # `check`, with no engine, foresees what vLLM's own checks then allow.
-    checkpoints.save_hollow(tmp_path, case, models.CONFIGS[case.model])
+    if case in cases.GGUF.values():
+        checkpoints.save(tmp_path, *checkpoints.generate(case)[:2])
+    else:
+        checkpoints.save_hollow(tmp_path, case, models.CONFIGS[case.model])
     verdict = check_foresight(tmp_path, case, card, result)
     assert foresight.slow_kernels(verdict) == rehearse.slow_kernels(result)
     first_ranks = Counter()

@@ -128,12 +128,14 @@ def test_ratios_are_taken_within_rounds_and_held_to_their_targets():
     assert "thread counts differ" in table
 
 
-def test_each_float_encoding_is_held_to_the_integers_of_its_width():
+def test_each_encoding_is_held_to_the_integers_of_its_width():
     speeds = {"": 100, "-8bit": 50, "-nvfp4": 84, "-mxfp4": 90, "-fp8": 45, "-act-order": 100}
     rates = {f"anycard{kind}": {"decode": [speed]} for kind, speed in speeds.items()}
+    rates["anycard-q4_k_m"] = {"decode": [86]}
     assert set(command_line._names("ours")) == rates.keys()
     report = results.build("1b", list(map(contender, rates)), rates, [40], disturbed_runs=0)
     judged = {t["name"]: (t["ratio"]["median"], t["met"]) for t in report["targets"]}
+    assert judged["Q4_K_M decode"] == (0.86, True)
     assert judged["NVFP4 decode"] == (0.84, False)
     assert judged["MXFP4 decode"] == judged["FP8 decode"] == (0.9, True)
 

@@ -23,8 +23,8 @@ FUSED = {
 
 
 def dtype_of(case):
-    """FP8 and FP4 checkpoints are released in bfloat16, and some of their kernels take no other."""
-    return "bfloat16" if re.search("fp[48]|gpt-oss", case.format) else "float16"
+    """FP8, FP4 and GGUF checkpoints run in bfloat16, and some of their kernels take no other."""
+    return "bfloat16" if re.search("fp[48]|gpt-oss|gguf", case.format) else "float16"
 
 
 def configure(folder, case, rank=0, stage=0, **options):
@@ -101,12 +101,12 @@ def _meta_reads_as_zeros():
 def quantized_layers(model):
     from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.layers.linear import LinearBase
-    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
     return {
         name.removesuffix(".routed_experts"): layer
         for name, layer in model.named_modules()
-        if isinstance(layer, LinearBase | RoutedExperts | ParallelLMHead)
+        if isinstance(layer, LinearBase | RoutedExperts | VocabParallelEmbedding)
         and "Unquantized" not in type(layer.quant_method).__name__
     }
 
@@ -128,7 +128,7 @@ def kernels_of(layer):
     if planned := plans_of(layer):
         from anycard.plan import table
 
-        return set(map(table.kernel_text, planned)) - {"matmul"}
+        return set(map(table.kernel_text, planned)) - {"matmul", "lookup"}
     if hasattr(layer, "w2_weight") or hasattr(layer, "w2_qweight"):
         return {reference_experts.kernel_of(layer)}
     holders = [method, getattr(layer, "scheme", None)]
@@ -181,6 +181,9 @@ def _linear(name, layer, dense):
     """This rank's output, the right one, and whether the ranks' outputs add up to it."""
     from vllm.distributed import get_tp_group
 
+    name = name.replace(".attn.", ".self_attn.")  # gpt-oss has its own names in vLLM.
+    if hasattr(layer.quant_method, "is_head"):
+        return _embedding(layer, dense["model.embed_tokens.weight"])
     x = get_tp_group().whole = _inputs(name, layer.input_size, layer.params_dtype)
     ranks = layer.input_size // getattr(layer, "input_size_per_partition", layer.input_size)
     own_x = x.chunk(ranks, 1)[layer.tp_rank % ranks].contiguous()
@@ -200,6 +203,12 @@ def _linear(name, layer, dense):
         copies = rows * layer.tp_size // len(part)  # Ranks that hold the same rows.
         own.append(part[layer.tp_rank // copies * rows :][:rows])
     return got.float(), x.float() @ torch.cat(own).T, ranks > 1
+
+
+def _embedding(layer, table):
+    shard = layer.shard_indices
+    own = table[shard.org_vocab_start_index : shard.org_vocab_end_index]
+    return layer.quant_method.embedding(layer, torch.arange(len(own))).float(), own, False
 
 
 def _experts(name, layer, dense):

@@ -62,6 +62,18 @@ FLOATS = {
     "4-bit experts, stacked": Case("ct-stacked", "moe"),
 }  # fmt: skip
 
+# And its last rows. As in llama.cpp, a matrix of 384 or 352 columns cannot be a K-quant.
+GGUF = {
+    "GGUF Q4_K_M, 2 ranks split a block": Case(
+        "gguf Q4_K", overrides=(("v_proj|lm_head", "Q6_K"), ("down_proj", "Q5_0")), tp=2
+    ),
+    "GGUF Q4_0 and Q8_0, experts": Case("gguf Q4_0", "moe", overrides=(("attn|lm_head", "Q8_0"),)),
+    "GGUF Q3_K, IQ4 and IQ2, experts": Case(
+        "gguf Q3_K", "moe", overrides=(("down", "IQ4_NL"), ("attn", "IQ4_XS"), ("up", "IQ2_XS"))
+    ),
+    "GGUF MXFP4 and Q8_0, gpt-oss": Case("gguf Q8_0", "gpt_oss", overrides=(("experts", "MXFP4"),)),
+}  # fmt: skip
+
 MIXTURES = {
     "none": None,
     "layer": r"layers\.1\.",

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from support import float_packers, packers, stacks
+from support import float_packers, gguf_cases, packers, stacks
 from support.models import CONFIGS
 from support.packers import Layout
 
@@ -28,7 +28,7 @@ LOAD_TIME_EXCEPTIONS = re.compile("shared_expert")
 
 @dataclass(frozen=True)
 class Case:
-    format: str  # A packer's name, "sym_int4" or "plain".
+    format: str  # A packer's name, "sym_int4", "plain", or one that `gguf_cases` knows.
     model: str = "dense"
     layout: Layout = field(default_factory=Layout)
     # (pattern, layout): the first that a module's name matches wins. None is 16 bits. With a format
@@ -40,6 +40,8 @@ class Case:
     expert_parallel: bool = False
 
     def layout_of(self, module):
+        if gguf_cases.is_gguf(self):
+            return None  # `gguf_cases.type_of` has its types.
         if self.format == "plain" or not (
             QUANTIZABLE.match(module) or (self.head and module == "lm_head")
         ):
@@ -193,6 +195,10 @@ def generate(case):
     for name, shape in shapes.items():
         module = name.removesuffix(".weight")
         layout = layouts.get(module)
+        if gguf_cases.is_gguf(case) and (kind := gguf_cases.type_of(case, name)):
+            spread = 1 if "embed_" in name else shape[1] ** -0.5
+            stored[name], dense[name] = gguf_cases.pack(kind, *shape, spread, rng)
+            continue
         if layout in FLOAT_FORMATS:
             packed, dense[name] = FLOAT_FORMATS[layout].pack(*shape, rng)
             stored |= {f"{module}.{suffix}": tensor for suffix, tensor in packed.items()}
@@ -218,6 +224,9 @@ def _stacked(case, tensors):
 
 def save(folder, config, tensors):
     folder.mkdir(parents=True, exist_ok=True)
+    if any(isinstance(tensor, tuple) for tensor in tensors.values()):
+        gguf_cases.save(folder, config, tensors)
+        return folder
     (folder / "config.json").write_text(json.dumps({"dtype": "bfloat16"} | config))
     if config["model_type"] in ONLY_STACKED and not config.get("quantization_config"):
         tensors = stacks.stacked(tensors, ONLY_STACKED[config["model_type"]])

@@ -19,7 +19,7 @@ STAND_IN_GAP = re.compile(
     "_OpNamespace(?!.*marlin_repack)|MagicMock|'Group'|no reference reads|process died|Import"
 )
 FLOAT_REFERENCE = re.compile(r"rehearsal/(float_\w+|reference_floats)\.py")
-CASES = cases.NAMED | cases.FLOATS
+CASES = cases.NAMED | cases.FLOATS | cases.GGUF
 # Stock binds each rank to a NUMA node of its own, which is not the fault under test here.
 ONE_NODE = {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 

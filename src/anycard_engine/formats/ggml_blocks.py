@@ -134,7 +134,12 @@ def _codebook(data: Tensor, kind: GgmlType) -> Parts:
     sub_scales = (2 * numbers + 1).repeat_interleave(16 // numbers.shape[1], 1)
     factors = scales(data, kind).float() * sub_scales * blocks.row_scale
     weights = dequantize(_copied(data).flatten(), kind.number).view(*factors.shape, -1)
-    table = constant(blocks.table, torch.float32, data.device)
-    # Under a scale of 0 the quotient is NaN, and any code will do.
-    codes = torch.bucketize(weights / factors[..., None], (table[:-1] + table[1:]) / 2)
-    return codes.to(torch.uint8).flatten(1), sub_scales
+    # Under a scale of 0 every weight is 0, and any code will do.
+    inverses = torch.where(factors == 0, 0, factors.reciprocal())
+    values = (weights * inverses[..., None]).round_().to(torch.int32).flatten()
+    codes_by_value = constant(_codes_by_value(blocks.table), torch.uint8, data.device)
+    return codes_by_value.index_select(0, values.add_(128)).view(len(data), -1), sub_scales
+
+
+def _codes_by_value(table: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(table.index(value) if value in table else 0 for value in range(-128, 128))
