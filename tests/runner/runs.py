@@ -1,10 +1,10 @@
 """What goes through the GPU model runner, and which kernels must have run by the end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from runner import faults
-from support.cases import ASYMMETRIC, CT
+from support.cases import ASYMMETRIC, CT, GGUF
 from support.checkpoints import Case
 
 # Triton kernels, which really run.
@@ -66,6 +66,8 @@ FEATURES = [
     Run("sm_86", "MLA", Case("gptq", "mla"), {MARLIN, MARLIN_EXPERTS, "concat_and_cache_mla"}),
     Run("sm_86", "bfloat16", AWQ, {MARLIN, *ATTENTION}, ON_TRITON | {"dtype": "bfloat16"}, tolerance=0.08),
     Run("gfx1201", "sliding window", Case("gptq", "windowed"), {*RDNA_HYBRID, *ATTENTION}, ON_TRITON),
+    Run("sm_86", "GGUF, compiled", GGUF["GGUF Q3_K, IQ4 and IQ2, experts"], {"matrix_kernel"}, COMPILED),
+    Run("bmg", "GGUF", replace(GGUF["GGUF Q4_K_M, 2 ranks split a block"], tp=1), {"matrix_kernel"}),
     Run("gfx1201", "moe", AWQ_MOE, {"fused_moe_kernel_gptq_awq"}),
     Run("gfx1201", "FP8 cache", AWQ, {*ATTENTION}, ON_TRITON | {"kv_cache_dtype": "fp8"}, tolerance=0.15),
 ]  # fmt: skip

@@ -174,7 +174,7 @@ def _unknown_modules(inventory: LayerIndex, config: Config) -> Iterator[str]:
             continue
         for name, module in entry.modules():
             is_quantized = module.stored.quantized if module.stored else module.is_unread
-            is_gguf = module.stored and module.stored.packing.startswith(ggml.NAME)
+            is_gguf = module.stored and ggml.is_gguf(module.stored)
             if is_quantized and module.leaf in names.EMBEDDINGS and not is_gguf:
                 yield f"{name}, a quantized embedding"
             elif is_quantized and module.leaf in names.ROUTERS:

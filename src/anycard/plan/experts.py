@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from anycard.checkpoint.encodings import ENCODINGS
+from anycard.checkpoint.formats import ggml
 from anycard.checkpoint.weight_layout import WeightLayout, round_up
 from anycard.plan import gemm
 from anycard.plan.card_kernels import CardKernels, Kernel
@@ -96,7 +97,9 @@ def _fused(
         return
     bit_widths = {gemm.kernel_bits(stored) for _, stored in matrices}
     # Widening 4-bit experts to match 8-bit ones is worth its memory only on a tuned kernel.
-    if len(bit_widths) > 1 and not (widen and kernel.tuned):
+    # A GGUF file is chosen for its size, so its experts never are.
+    is_gguf = any(ggml.is_gguf(stored) for _, stored in matrices)
+    if len(bit_widths) > 1 and (is_gguf or not (widen and kernel.tuned)):
         return
     # Widened codes are symmetric, whatever they were.
     symmetric = all(stored.symmetric or stored.bits < bits for _, stored in matrices)

@@ -105,6 +105,10 @@ def _format(kind: GgmlType) -> Ggml:
     return made
 
 
+def is_gguf(layout: WeightLayout) -> bool:
+    return layout.packing.startswith(NAME)
+
+
 def of_encoding(encoding: str) -> Ggml:
     """The first format in that encoding. Only the codebooks have several."""
     return next(FORMATS[name] for name, (own, _) in CODES.items() if own == encoding)
