@@ -13,10 +13,11 @@ from anycard.check import analysis
 from anycard.checkpoint import headers, hub, reader, shards, storage
 from anycard.checkpoint.config import Config
 from anycard.checkpoint.faults import NotChecked, Unreadable
+from anycard.checkpoint.gguf import naming
 from anycard.checkpoint.reader import Checkpoint
 from anycard.errors import AnycardError
 from anycard.findings import Finding
-from anycard_engine.checkpoint import clean_folder
+from anycard_engine.checkpoint import clean_folder, gguf_folder, gguf_options
 
 logger = init_logger("vllm.anycard")
 SWITCH = "ANYCARD_CHECKPOINT_CHECK"
@@ -38,16 +39,17 @@ def settle(args: Any) -> None:
     Our patch calls this with vLLM's EngineArgs.
     """
     named = str(args.model)
+    gguf_options.settle_draft(args)
+    if gguf := gguf_options.settle(args):
+        _judge(Checkpoint(named, gguf.config, gguf.headers, warnings=gguf.warnings), args)
+        return
     if not _is_ours_to_read(args):
         return
     place, args.revision = storage.locate(named, args.revision)
     found = _read(place, args.revision)
     if found is None:
         return
-    for finding in _errors(found, args):  # Only the first is reported.
-        raise AnycardError(finding.message, finding.fix)
-    for warning in found.warnings:
-        logger.warning_once("%s. %s", warning.message, warning.fix)
+    _judge(found, args)
     if _must_pass_over_mistrals_copy(found):
         args.load_format = "hf" if args.load_format == "auto" else args.load_format
         args.config_format = "hf" if args.config_format == "auto" else args.config_format
@@ -58,12 +60,26 @@ def settle(args: Any) -> None:
         args.model = str(place)
 
 
+def finds_by_itself(name: str) -> bool:
+    """Whether `name` means a GGUF model. Offline, our patch then keeps vLLM from looking it up."""
+    return naming.is_evident(str(name))
+
+
 def tensors_of(model: str, revision: str | None) -> headers.Headers:
     """Empty if the model has no safetensors files, or if they cannot be reached."""
+    if gguf_folder.is_ours(model):
+        return gguf_folder.read(model).headers
     if Path(model).is_dir():
         return shards.read_folder(Path(model))
     found = _read(model, revision)
     return found.headers if found else {}
+
+
+def _judge(found: Checkpoint, args: Any) -> None:
+    for finding in _errors(found, args):  # Only the first is reported.
+        raise AnycardError(finding.message, finding.fix)
+    for warning in found.warnings:
+        logger.warning_once("%s. %s", warning.message, warning.fix)
 
 
 def _is_ours_to_read(args: Any) -> bool:

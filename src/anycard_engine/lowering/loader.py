@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,7 +25,7 @@ from anycard.errors import AnycardError
 from anycard.plan import fallbacks, layer_plans, table
 from anycard.plan.model_plan import ModelPlan
 from anycard_engine import compat, refusal
-from anycard_engine.checkpoint import values
+from anycard_engine.checkpoint import gguf_folder, gguf_weights, values
 from anycard_engine.kernels import vllm_settings
 from anycard_engine.lowering import autotuned, kernel_choice, kernel_registry
 from anycard_engine.lowering.experts.stacked import StackedExperts
@@ -161,7 +162,8 @@ class AuditedLoader(compat.LoaderHooks, DefaultModelLoader):  # type: ignore[mis
         drops_group_indexes = bool(ours or self._checkpoint_layers)
         stacks = self._checkpoint_layers.checkpoint.stacked if self._checkpoint_layers else {}
         stacked = StackedExperts(stacks, layers)
-        for name, tensor in super().get_all_weights(model_config, model):
+        is_gguf = gguf_folder.is_ours(model_config.model)
+        for name, tensor in self._stored_tensors(model_config, model):
             self._tensor = name
             matrix, _, suffix = name.rpartition(".")
             is_stocks_group_index = suffix == Gptq.group_index and matrix not in ours
@@ -172,6 +174,9 @@ class AuditedLoader(compat.LoaderHooks, DefaultModelLoader):  # type: ignore[mis
                 if stacked.takes(name):
                     stacked.load(name, tensor)
                     continue
+                if is_gguf and stacked.takes_matrix(name):
+                    stacked.load_matrix(name, tensor)
+                    continue
             if name not in surplus:
                 yield name, tensor
             elif not tensor.is_meta and tensor.any():
@@ -180,6 +185,24 @@ class AuditedLoader(compat.LoaderHooks, DefaultModelLoader):  # type: ignore[mis
                     "Check that config.json belongs to these weights.",
                 )
         self._tensor = None
+
+    def _stored_tensors(self, model_config: Any, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+        folder = model_config.model
+        if not gguf_folder.is_ours(folder):
+            yield from super().get_all_weights(model_config, model)
+            return
+        found = gguf_folder.read(folder)
+        self._files = found.header.files
+        self.counter_before_loading_weights = time.perf_counter()  # vLLM logs the time since.
+        # gpt-oss's loader gives its embedding's own name only to a tensor that is called `weight`.
+        renamed = {
+            layer.quant_method.matrix_names()[0]: name
+            for name, layer in lowered_layers(model).items()
+            if name.endswith(".embedding")
+        }
+        for name, tensor in gguf_weights.tensors(Path(folder), found):
+            module, dot, suffix = name.rpartition(".")
+            yield renamed.get(module, module) + dot + suffix, tensor
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
         layers = lowered_layers(model)

@@ -211,7 +211,7 @@ def gpt_oss(keys: Metadata, config: Config) -> Config:
         raise keys.unsupported("is a gpt-oss with other windows, norms, head or RoPE than OpenAI's")
     count, used = _experts(keys)
     return {
-        "intermediate_size": keys.size("expert_feed_forward_length", config["intermediate_size"]),
+        "intermediate_size": keys.rows("blk.0.ffn_gate_exps.weight"),  # Ollama gives it no key.
         "num_local_experts": count,
         "num_experts_per_tok": used,
         "layer_types": [SLIDING if flag else FULL for flag in slides],

@@ -64,6 +64,7 @@ def translated(header: Header) -> Header:
     has_encoder = any(tensor.startswith(("v.", "mm.")) for tensor in header.tensors)
     if stated == "gptoss":
         values.setdefault("gpt-oss.rope.scaling.type", "yarn")
+        _name_splits(values, "gpt-4o")
     elif name == "gemma3":
         if has_encoder or GEMMA3_EPSILON not in values or values.keys() & GEMMA3_MARKS:
             _complete_gemma3(values, header)
@@ -98,6 +99,11 @@ def _complete_gemma3(values: dict[str, Any], header: Header) -> None:
 def _complete_mistral3(values: dict[str, Any], has_encoder: bool) -> None:
     if values.get("mistral3.rope.scaling.type") in ("", "default"):
         values["mistral3.rope.scaling.type"] = "none"
-    is_ollamas = has_encoder or "mistral3.rope.scaling.beta_fast" in values
-    if is_ollamas and values.get("tokenizer.ggml.pre", "") in ("", "default"):
-        values["tokenizer.ggml.pre"] = "tekken"
+    if has_encoder or "mistral3.rope.scaling.beta_fast" in values:
+        _name_splits(values, "tekken")
+
+
+def _name_splits(values: dict[str, Any], name: str) -> None:
+    """Ollama's own engine knew by the architecture how to split text, so its files do not say."""
+    if values.get("tokenizer.ggml.pre", "") in ("", "default"):
+        values["tokenizer.ggml.pre"] = name

@@ -35,6 +35,16 @@ class StackedExperts:
                 part = part_of(stacked, tensor, expert, place)
                 layer.quant_method.take(layer, expert, names.ROLES[leaf], stacked.suffix, part)
 
+    def takes_matrix(self, name: str) -> bool:
+        """A GGUF file's stacks come cut up already, in a form that gpt-oss's loader would skip."""
+        found = names.EXPERT.match(name)
+        return bool(found and found[1] in self._layers)
+
+    def load_matrix(self, name: str, tensor: Tensor) -> None:
+        stack, expert, leaf, suffix = name.rsplit(".", 3)
+        layer = self._layers[stack]
+        layer.quant_method.take(layer, int(expert), names.ROLES[leaf], suffix, tensor)
+
 
 def part_of(stacked: StackedTensor, tensor: Tensor, expert: int, place: int) -> Tensor:
     """A view of one expert's matrix. `place` is 0 for gate or down, and 1 for up."""
