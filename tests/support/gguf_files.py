@@ -92,8 +92,8 @@ def contents(
     """The metadata and the tensors of a model, as llama.cpp's converter names them.
 
     `types` gives other types than `kind` to some matrices, as in {"ffn_down": "Q6_K"}. With
-    experts, `inner` is each one's width. It knows every architecture but gemma4, and gives one that
-    it does not know the tensors of a Llama.
+    experts, `inner` is each one's width. An architecture that we do not serve gets the tensors
+    of a Llama.
     """
     if experts is None:
         experts = 4 if architecture.endswith(("moe", "gpt-oss")) else 0
@@ -115,7 +115,7 @@ def contents(
             "expert_used_count": 2,
             "expert_feed_forward_length": inner,
         }
-    keys |= _own_keys(architecture, inner, head_size)
+    keys |= _own_keys(architecture, layers, inner, head_size)
     shapes = {"token_embd.weight": (vocabulary, hidden), "output_norm.weight": (hidden,)}
     if not tied:
         shapes["output.weight"] = (vocabulary, hidden)
@@ -137,7 +137,12 @@ def contents(
 
     values = {"general.architecture": architecture, "general.type": "model"}
     values |= {f"{architecture}.{key}": value for key, value in keys.items()}
-    return values | vocabulary_keys(vocabulary), {n: stored(n, s) for n, s in shapes.items()}
+    tensors = {name: stored(name, shape) for name, shape in shapes.items()}
+    if architecture == "gemma4":
+        tensors["rope_freqs.weight"] = floats(
+            [1] * (head_size // 8) + [1e30] * (3 * head_size // 8)
+        )
+    return values | vocabulary_keys(vocabulary), tensors
 
 
 def vocabulary_keys(size):
@@ -158,7 +163,7 @@ def vocabulary_keys(size):
     }
 
 
-def _own_keys(architecture, inner, head_size):
+def _own_keys(architecture, layers, inner, head_size):
     if architecture.startswith("qwen35"):
         return {
             "full_attention_interval": 2,
@@ -171,6 +176,12 @@ def _own_keys(architecture, inner, head_size):
             "ssm.inner_size": 512,
             "expert_shared_feed_forward_length": inner if architecture == "qwen35moe" else None,
         }
+    if architecture == "gemma4":
+        return {
+            "attention.sliding_window": 128,
+            "attention.sliding_window_pattern": [layer < layers // 2 for layer in range(layers)],
+            "attention.key_length_swa": head_size,
+        }
     if architecture in ("gemma3", "gpt-oss"):
         return {"attention.sliding_window": 128}
     return {"logit_scale": 8.0} if architecture == "granite" else {}
@@ -180,7 +191,7 @@ def _norms(architecture, hidden):
     names = ["attn_norm", "ffn_norm"]
     if architecture.startswith(("qwen35", "gpt-oss")):
         names = ["attn_norm", "post_attention_norm"]
-    elif architecture == "gemma3":
+    elif architecture in ("gemma3", "gemma4"):
         names += ["post_attention_norm", "post_ffw_norm"]
     return {f"{name}.weight": (hidden,) for name in names}
 
@@ -191,7 +202,7 @@ def _attention(architecture, hidden, heads, kv_heads, head_size):
     rows = {"attn_q": gated, "attn_k": keys, "attn_v": keys}
     shapes = {f"{name}.weight": (count, hidden) for name, count in rows.items()}
     shapes["attn_output.weight"] = (hidden, queries)
-    if architecture.startswith(("qwen3", "gemma3")):
+    if architecture.startswith(("qwen3", "gemma3", "gemma4")):
         shapes |= {"attn_q_norm.weight": (head_size,), "attn_k_norm.weight": (head_size,)}
     if architecture in ("qwen2", "gpt-oss"):
         shapes |= {f"{name}.bias": (count,) for name, count in rows.items()}

@@ -138,9 +138,10 @@ MODELS = {
 def original(folder, name):
     """Saves the transformers model, with every weight exact in bfloat16, and returns it."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        MODELS[name].model_type, **TINY | MODELS[name].settings
-    )
+    settings = TINY | MODELS[name].settings
+    if name == "qwen35moe":  # As in its releases.
+        del settings["intermediate_size"]
+    config = transformers.AutoConfig.for_model(MODELS[name].model_type, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     for key, tensor in model.state_dict().items():
         tensor.copy_(_random(key, tensor, config).bfloat16())

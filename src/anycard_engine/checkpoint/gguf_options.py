@@ -1,9 +1,11 @@
 """Fits vLLM's options to a GGUF model, which it is given as a folder."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from vllm import envs
 from vllm.logger import init_logger
 
 from anycard.checkpoint.gguf import model, naming, tokenizer
@@ -24,14 +26,15 @@ def settle(args: Any) -> GgufModel | None:
     named = str(args.model)
     if gguf_folder.is_ours(named):
         return gguf_folder.read(named)
-    if not (source := naming.find(named, args.revision, args.download_dir, logger.info)):
+    find = naming.evident if envs.VLLM_USE_MODELSCOPE else naming.find  # That one asks the hub.
+    if not (source := find(named, args.revision, args.download_dir, logger.info)):
         return None
     _report(source.findings)
     _settle_formats(args)
     _refuse_own_draft(args)
     file = naming.fetch(source, args.download_dir)
     found = model.read(Folder(file.parent), file.name)
-    if args.tokenizer == named:
+    if args.tokenizer == named or _is_same_file(args.tokenizer, file):
         args.tokenizer = None
     needs_tokenizer = not (args.tokenizer or args.skip_tokenizer_init)
     args.model = str(_folder(file, found, needs_tokenizer))
@@ -61,6 +64,12 @@ def _folder(file: Path, found: GgufModel, needs_tokenizer: bool) -> Path:
     is_faulty = any(finding.severity == "error" for finding in findings)
     side_files = {} if is_faulty else tokenizer.files(found.header.metadata)
     return gguf_folder.make(file.parent, found, side_files)
+
+
+def _is_same_file(name: str | None, file: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return bool(name and file.samefile(name))
+    return False
 
 
 def _report(findings: Sequence[Finding]) -> None:

@@ -29,11 +29,10 @@ def common(keys: Metadata) -> Config:
     length = keys.size("context_length", most=1 << 30)
     if ropes["rope_type"] == "yarn":  # vLLM computes no positions beyond this.
         length = min(length, int(ropes["factor"] * ropes["original_max_position_embeddings"]))
-    return {
+    config = {
         "dtype": "bfloat16",
         "vocab_size": keys.rows("token_embd.weight"),
         "hidden_size": hidden,
-        "intermediate_size": keys.sizes("feed_forward_length", layers, 0, least=0)[0],
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
         # A layer without attention may be listed with none. The tensors' shapes check the others.
@@ -44,6 +43,10 @@ def common(keys: Metadata) -> Config:
         "rope_parameters": ropes,
         "tie_word_embeddings": "output.weight" not in keys.tensors,
     }
+    # A model with only experts may have no such width.
+    if keys.has("feed_forward_length") or not keys.size("expert_count", 0, least=0):
+        config["intermediate_size"] = keys.sizes("feed_forward_length", layers, least=0)[0]
+    return config
 
 
 def nothing(keys: Metadata, config: Config) -> Config:
@@ -100,7 +103,7 @@ def qwen3(keys: Metadata, config: Config) -> Config:
 
 def qwen3_moe(keys: Metadata, config: Config) -> Config:
     count, used = _experts(keys)
-    width = keys.size("expert_feed_forward_length", config["intermediate_size"] // used)
+    width = keys.size("expert_feed_forward_length", config.get("intermediate_size", 0) // used)
     return {
         "num_experts": count,
         "num_experts_per_tok": used,
@@ -139,7 +142,7 @@ def qwen3_5(keys: Metadata, config: Config) -> Config:
 
 
 def qwen3_5_moe(keys: Metadata, config: Config) -> Config:
-    shared = keys.size("expert_shared_feed_forward_length", config["intermediate_size"])
+    shared = keys.size("expert_shared_feed_forward_length", config.get("intermediate_size"))
     own = qwen3_5(keys, config) | qwen3_moe(keys, config)
     return own | {"shared_expert_intermediate_size": shared}
 
@@ -164,6 +167,8 @@ def gemma4(keys: Metadata, config: Config) -> Config:
     shared = keys.size("attention.shared_kv_layers", 0, least=0, most=layers - 1)
     if slides[-1] or len(set(slides[: layers - shared])) < 2:
         raise keys.unsupported("has an unusual order of sliding and global layers")
+    if rope.DIVISORS not in keys.tensors:  # Nothing else says how much of a head is rotated.
+        raise keys.damaged(f"has no tensor {rope.DIVISORS}")
     sliding, full = slides.index(True), slides.index(False)
     kv_heads = keys.sizes("attention.head_count_kv", layers, config["num_attention_heads"])
     has_values = any(f"blk.{full}.attn_{name}.weight" in keys.tensors for name in ("v", "qkv"))

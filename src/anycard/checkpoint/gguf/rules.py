@@ -67,6 +67,7 @@ def sizes(config: Mapping[str, Any], layer: int) -> dict[str, int]:
     shares_keys = layer >= layers - config.get("num_kv_shared_layers", 0)
     keys_are_values = kind == FULL and config.get("attention_k_eq_v", False)
     is_wide = shares_keys and config.get("use_double_wide_mlp", False)
+    width = config.get("intermediate_size", 0)
     value_heads = config.get("linear_num_value_heads", 0)
     value_head = config.get("linear_value_head_dim", 0)
     per_layer = config.get("hidden_size_per_layer_input", 0)
@@ -85,9 +86,9 @@ def sizes(config: Mapping[str, Any], layer: int) -> dict[str, int]:
         "queries": heads * head,
         "gated_queries": 2 * heads * head,
         "keys": kv_heads * head,
-        "mlp": config["intermediate_size"] * (2 if is_wide else 1),
+        "mlp": width * (2 if is_wide else 1),
         "experts": config.get("num_experts") or config.get("num_local_experts", 0),
-        "expert": config.get("moe_intermediate_size", config["intermediate_size"]),
+        "expert": config.get("moe_intermediate_size", width),
         "shared_expert": config.get("shared_expert_intermediate_size", 0),
         "is_linear": kind == LINEAR,
         "value_heads": value_heads,
