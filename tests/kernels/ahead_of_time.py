@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from anycard.checkpoint.encodings import BLOCK, BLOCK_ENCODINGS, ENCODINGS
-from anycard_engine.kernels import portable
+from anycard_engine.kernels import portable, triton_cards
 
 FP16, BF16 = torch.float16, torch.bfloat16
 ROWS, EXPERTS, CHOICES = 4096, 8, 2
@@ -89,6 +89,11 @@ SOME_BLOCKS = [
     (1, BF16, 4, 256, False, 768, "experts", "iq4_xs"),
     (16, BF16, 6, 256, False, 4096, "linear", "q6_k"),
     (2048, FP16, 4, 256, False, 4096, "linear", "q4_k"),
+]
+# These are compiled as on an Arc, with no inline assembly. There is no compiler for Intel here.
+PLAIN_BLOCKS = [
+    (1, FP16, 4, 256, False, 4096, "linear", "iq4_xs"),
+    (16, BF16, 5, 256, False, 4096, "linear", "q5_k"),
 ]
 # Whole groups; an odd count of blocks, whose rows are not aligned; a rank's part of super-blocks.
 BLOCKS = [
@@ -171,7 +176,9 @@ if __name__ == "__main__":
     card, extent = sys.argv[1:]
     compiled = stand_in_for(card)
     variants = {"some": SOME, "more": SOME + MORE, "floats": FLOATS, "all": ALL + FLOATS}
-    variants |= {"some-blocks": SOME_BLOCKS, "blocks": BLOCKS}
+    variants |= {"some-blocks": SOME_BLOCKS, "blocks": BLOCKS, "plain-blocks": PLAIN_BLOCKS}
+    if extent == "plain-blocks":
+        triton_cards.card = lambda _: triton_cards.TritonTarget(triton_cards.TILES["bmg"], 96)
     for variant in variants[extent]:
         compiled.clear()
         launch(*variant)

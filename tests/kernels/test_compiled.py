@@ -21,6 +21,7 @@ THOROUGH = pytest.mark.skipif(os.environ.get("THOROUGH") != "1", reason="needs T
         ("sm_86", "mma.sync", 99 * KIB, "some"),
         ("gfx1100", "v_wmma", 64 * KIB, "some-blocks"),
         ("sm_86", "mma.sync", 99 * KIB, "some-blocks"),
+        ("sm_86", "mma.sync", 99 * KIB, "plain-blocks"),
         pytest.param("gfx1100", "v_wmma", 64 * KIB, "blocks", marks=THOROUGH),
         pytest.param("gfx1201", "v_wmma", 64 * KIB, "blocks", marks=THOROUGH),
         pytest.param("sm_120", "mma.sync", 99 * KIB, "blocks", marks=THOROUGH),

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from anycard_engine.kernels.triton_blocks import (
-    byte_of,
     code_bits,
+    column_of,
     factors,
     first_bit,
     has_mins,
@@ -47,7 +47,7 @@ def _lifted_dot(
 ) -> tl.tensor:
     """Adds `(code + lift) * input`. Two codes at once become the mantissas of float16 values."""
     LEFT: tl.constexpr = 0 if WIDTH > 4 else 2
-    MASK: tl.constexpr = ((1 << WIDTH) - 1 << AT + LEFT) * 0x00010001
+    MASK: tl.constexpr = (((1 << WIDTH) - 1) << (AT + LEFT)) * 0x00010001
     POWERS: tl.constexpr = _float16_bits(_lift(WIDTH, AT)) * 0x00010001
     for byte in tl.static_range(2):
         if AMDGCN and WIDTH == 8:  # Whole bytes need no mask, so one instruction places them.
@@ -72,9 +72,9 @@ def _subnormal_dot(
     PTX: tl.constexpr,
 ) -> tl.tensor:
     """Adds `code * input / SUBNORMAL_GAIN`: a float's low 24 bits count in steps of 2^-149."""
-    MASK: tl.constexpr = (1 << WIDTH) - 1 << AT
+    MASK: tl.constexpr = ((1 << WIDTH) - 1) << AT
     for byte in tl.static_range(3):
-        code = (quad & MASK << 8 * byte).to(tl.float32, bitcast=True)
+        code = (quad & (MASK << 8 * byte)).to(tl.float32, bitcast=True)
         dot += code * (inputs[byte] * 2.0 ** (64 - AT - 8 * byte))
     top = quad >> 24 if WIDTH == 8 else sealed(quad >> 24, PTX, False) & MASK
     return dot + top.to(tl.float32, bitcast=True) * (inputs[3] * 2.0 ** (64 - AT))
@@ -93,7 +93,7 @@ def _sums(
 ) -> tl.tuple:
     """The sums of `value * input` and of `input`, over COUNT quads."""
     WIDTH: tl.constexpr = code_bits(ENCODING)
-    # What the codes read too high is the same in every row, so it is where their sums start.
+    # The lift and the zero point add the same to every row, so each sum starts that much lower.
     summed, excess = tl.zeros_like(inputs[0][0]), tl.zeros_like(inputs[0][0])
     for quad in tl.static_range(FIRST, FIRST + COUNT):
         four = inputs[quad][0] + inputs[quad][1] + inputs[quad][2] + inputs[quad][3]
@@ -127,7 +127,10 @@ def add_block(
     PTX: tl.constexpr,
     AMDGCN: tl.constexpr,
 ) -> tl.tensor:
-    """`words` has the low plane's and then the high one's. `inputs` has four tuples of eight."""
+    """Adds each thread's block to `total`.
+
+    `words` has the low plane's and then the high one's. `inputs` has four tuples of eight.
+    """
     BITS: tl.constexpr = len(words)
     LOW: tl.constexpr = low_bits(BITS)
     SUBS: tl.constexpr = sub_blocks(ENCODING)
@@ -138,9 +141,7 @@ def add_block(
         quads += two_quads(words[part * LOW // 4], high, 2 * part, ENCODING, BITS, PTX, AMDGCN)
         by_byte: tl.tuple = ()
         for byte in tl.static_range(8):
-            for column in tl.static_range(8):
-                if byte_of(ENCODING, column, PTX) == byte:
-                    by_byte += (inputs[part][column],)
+            by_byte += (inputs[part][column_of(ENCODING, byte, PTX)],)
         by_quad += (by_byte[:4], by_byte[4:])
     for sub in tl.static_range(SUBS):
         dot, summed = _sums(quads, by_quad, sub * 4, 8 // SUBS, ENCODING, SUBNORMALS, PTX, AMDGCN)

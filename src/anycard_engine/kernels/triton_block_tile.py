@@ -54,7 +54,8 @@ def _load_plane(
     """A word for each eight columns, shifted so that they are its first."""
     words = _load_runs(plane, row, step, BLOCKS * BITS, BLOCKS * WIDTH, BLOCK_K // 32 * WIDTH)
     if WIDTH < 4:
-        words = repeat(words, BLOCK_K // 8) >> (tl.arange(0, BLOCK_K // 8) * 2 * WIDTH % 8)[None, :]
+        shifts = tl.arange(0, BLOCK_K // 8) * 2 * WIDTH % 8
+        words = repeat(words, BLOCK_K // 8) >> shifts[None, :]
     return words
 
 
@@ -70,7 +71,7 @@ def _weights(
 ) -> tl.tuple:
     """`code * scale + offset` in float32, for each of a quad's codes."""
     if SUBNORMALS:  # A float16's low bits count in steps of 2^-24.
-        MASK: tl.constexpr = ((1 << WIDTH) - 1 << AT) * 0x00010001
+        MASK: tl.constexpr = (((1 << WIDTH) - 1) << AT) * 0x00010001
         first, third = halves_of(quad & MASK, AMDGCN)
         second, fourth = halves_of(quad >> 8 & MASK, AMDGCN)
         codes = first, second, third, fourth

@@ -63,6 +63,12 @@ def byte_of(encoding: str, column: int, ptx: bool) -> int:
     return column % 4 * 2 + column // 4 if ptx and BLOCK_ENCODINGS[encoding].table else column
 
 
+@triton.constexpr_function  # type: ignore[untyped-decorator]
+def column_of(encoding: str, byte: int, ptx: bool) -> int:
+    """The inverse of `byte_of`."""
+    return byte % 2 * 4 + byte // 2 if ptx and BLOCK_ENCODINGS[encoding].table else byte
+
+
 @triton.jit  # type: ignore[untyped-decorator]
 def shifted(word: tl.tensor, LEFT: tl.constexpr) -> tl.tensor:
     return word << LEFT if LEFT >= 0 else word >> -LEFT

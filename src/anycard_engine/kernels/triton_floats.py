@@ -37,6 +37,7 @@ def _halves(pair: tl.tensor) -> tl.tensor:
 
 @triton.jit  # type: ignore[untyped-decorator]
 def halves_of(pair: tl.tensor, AMDGCN: tl.constexpr) -> tl.tuple:
+    """A word's two float16 values."""
     return _halves(opaque(pair, AMDGCN)).to(tl.float16, bitcast=True).split()
 
 

@@ -80,10 +80,11 @@ def matrix_kernel(
         items = words + (row * (COLUMNS // PER_ITEM) + first_item + item)
         if not WHOLE:
             wanted &= first + k < COLUMNS
-        if WHOLE and not IN_BLOCKS:
-            weights = tl.load(items)
-        elif not IN_BLOCKS:
-            weights = tl.load(items, mask=first_item + item < COLUMNS // PER_ITEM, other=0)
+        if not IN_BLOCKS:  # Blocks are in planes, which `dequantize_blocks` reads.
+            if WHOLE:
+                weights = tl.load(items)
+            else:
+                weights = tl.load(items, mask=first_item + item < COLUMNS // PER_ITEM, other=0)
         tokens = tl.load(inputs + (first + k), mask=wanted, other=0)
         scale = None
         if scales is not None:

@@ -33,10 +33,9 @@ def _load_chunks(
     LANES: tl.constexpr = chunk.shape[0]
     WIDTH: tl.constexpr = COUNT if ROW_ITEMS % COUNT == 0 else 2 - ROW_ITEMS % 2
     loaded: tl.tuple = ()
+    start = (row * ROW_ITEMS + chunk[None, :] * COUNT)[:, :, None]
     for first in tl.static_range(0, COUNT, WIDTH):
-        item = (row * ROW_ITEMS + chunk[None, :] * COUNT)[:, :, None] + tl.arange(
-            first, first + WIDTH
-        )
+        item = start + tl.arange(first, first + WIDTH)
         item = tl.max_contiguous(tl.multiple_of(item.reshape(ROWS * LANES * WIDTH), WIDTH), WIDTH)
         loaded += _unbind(tl.load(items + item).reshape(ROWS, LANES, WIDTH))
     return loaded
