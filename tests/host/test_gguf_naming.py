@@ -5,6 +5,7 @@ import json
 import pytest
 
 from anycard import api
+from anycard.bench import traffic
 from anycard.checkpoint.gguf import naming, ollama, quants
 from anycard.errors import AnycardError
 from anycard.serve import source
@@ -143,6 +144,7 @@ def test_bad_files_get_one_line(tmp_path, weights):
     assert "holds several models: llama-Q4_0.gguf, qwen-Q8_0.gguf" in refusal("two")
     assert "m-00001-of-00002.gguf, one of the model's 2 parts, is missing" in refusal("part")
     assert "holds no language model" in refusal("eyes")
+    assert "takes no tag" in refusal("cut.gguf:Q4_K_M")
     assert "is cut short" in refusal("cut.gguf")
     assert "a link to a file that is gone" in refusal("gone.gguf")
     assert "the GGUF file two/typo.gguf is not there" in refusal("two/typo.gguf")
@@ -193,6 +195,12 @@ def test_ollamas_stores_are_searched_in_order(store, tmp_path, monkeypatch):
     assert "Ollama has no model m:1b in" in refusal("m:1b")
     assert pull(tmp_path / "disk") == naming.local_file("m:1b", None)
     assert "Name one that it has (m:1b)" in refusal("m")
+
+
+def test_bench_finds_the_weights_by_the_same_names(store, weights):
+    gguf_stores.pull(store, f"{LIBRARY}/m/1b", model=weights)
+    [step_bytes] = {traffic.of(name).step_bytes for name in ("made", "m:1b", "ollama://m:1b")}
+    assert 0.9 * len(weights) < step_bytes < len(weights)  # Only a row of the embedding is read.
 
 
 def test_a_manifest_list_in_the_newer_tree_wins(store, weights):

@@ -85,9 +85,12 @@ def evident(
 ) -> Source | None:
     """The model, if the name or this machine's files show that it is GGUF."""
     found = _meaning(name, revision)
-    if isinstance(found, _OnHub):
+    if not isinstance(found, _OnHub):
+        return found
+    try:
         return places.on_hub(found.repository, found.tag, found.revision, cache_dir, on_note)
-    return found
+    except Unreadable as error:
+        raise with_ollama_hint(name, error) from None
 
 
 def is_evident(name: str) -> bool:
@@ -127,9 +130,11 @@ def in_place_of_hub(
 
 
 def with_ollama_hint(name: str, error: Unreadable) -> Unreadable:
-    """For a name with no owner that the hub does not know, on a machine that has Ollama."""
-    in_ollama = None if "/" in name else ollama.parse(name.strip())
+    """The hub's error, and Ollama's too if the user may have meant a model of Ollama's."""
+    in_ollama = ollama.parse(name.strip())
     if not in_ollama or OWNERLESS_ON_HUB.fullmatch(name) or not ollama.is_installed():
+        return error
+    if "/" in name and (in_ollama.host != ollama.HOST or not ollama.other_tags(in_ollama)):
         return error
     absent = ollama.absent(in_ollama)
     return Unreadable(error.code, f"{error.cause}, and {absent.cause}", absent.fix)
@@ -165,6 +170,8 @@ def _meaning(name: str, revision: str | None) -> Source | _OnHub | None:
     base, tag = _without_tag(name)
     if tag and os.path.isdir(_expanded(base)):  # noqa: PTH112
         return places.of_folder(storage.snapshot(_expanded(base), revision), tag)
+    if tag and places.is_gguf(_expanded(base)):
+        raise AnycardError(f"{base} is one quant, so it takes no tag", f"Drop ':{tag}'.")
     if tag and (source := _in_ollama(name)):
         return source
     if tag and HUB_ID.fullmatch(base):

@@ -15,6 +15,7 @@ from anycard.findings import Finding
 
 OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
 NOT_WEIGHTS = ("imatrix", "training_args")
+MOST_LEVELS = 2  # Of subfolders that are searched.
 MOST_LINKS = 8
 
 
@@ -54,7 +55,7 @@ class Source:
 
 
 def is_gguf(file: Path) -> bool:
-    if not file.is_file():
+    if not os.path.isfile(file):  # noqa: PTH113 (Path raises on a long name)
         return False
     if quants.has_suffix(file.name):
         return True
@@ -73,17 +74,18 @@ def of_file(file: Path) -> Source:
 
 def of_folder(folder: Path, tag: str | None) -> Source | None:
     """None if there is no tag, and the folder stands for other weights or holds no GGUF model."""
+    if not tag and _has_other_weights(Folder(folder).files):
+        return None
     storage = _with_subfolders(folder)
-    source = of_storage(storage, tag)
-    if not (source or _has_other_weights(storage.files)):
+    if not (source := of_storage(storage, tag)):
         # The folder that a server reports for an Ollama model holds a link to its blob.
         blobs = [folder / name for name in storage.files if "." not in name]
         blobs = list(filter(is_gguf, blobs))
         return of_file(blobs[0]) if len(blobs) == 1 else None
-    if source and len({one.model for one in source.quants}) > 1:
+    if len({one.model for one in source.quants}) > 1:
         files = quants.tags([replace(one, tag=one.files[0]) for one in source.quants])
         raise AnycardError(f"{folder} holds several models: {files}", "Name one of the files.")
-    return source and replace(source, is_choice=len(source.quants) > 1)
+    return replace(source, is_choice=len(source.quants) > 1)
 
 
 def of_storage(
@@ -152,8 +154,8 @@ def _with_subfolders(folder: Path) -> Folder:
     storage = Folder(folder)
     for parent, subfolders, files in os.walk(folder):
         inside = Path(parent).relative_to(folder)
-        if len(inside.parts) == 2:
-            subfolders.clear()
+        is_deepest = len(inside.parts) == MOST_LEVELS
+        subfolders[:] = [] if is_deepest else [name for name in subfolders if name[0] != "."]
         for file in filter(quants.has_suffix, files):
             storage.has(str(inside / file))
     return storage
