@@ -104,7 +104,6 @@ def test_a_file_is_found_however_it_is_named(tmp_path):
         "a: b": file,
         "blobs/sha256-1": blob,
         "split/m-00002-of-00003.gguf": first,
-        "blobs": blob,
         "link.gguf": first,
         "split/": first,
     }

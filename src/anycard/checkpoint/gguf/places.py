@@ -76,12 +76,8 @@ def of_folder(folder: Path, tag: str | None) -> Source | None:
     """None if there is no tag, and the folder stands for other weights or holds no GGUF model."""
     if not tag and _has_other_weights(Folder(folder).files):
         return None
-    storage = _with_subfolders(folder)
-    if not (source := of_storage(storage, tag)):
-        # The folder that a server reports for an Ollama model holds a link to its blob.
-        blobs = [folder / name for name in storage.files if "." not in name]
-        blobs = list(filter(is_gguf, blobs))
-        return of_file(blobs[0]) if len(blobs) == 1 else None
+    if not (source := of_storage(_with_subfolders(folder), tag)):
+        return None
     if len({one.model for one in source.quants}) > 1:
         files = quants.tags([replace(one, tag=one.files[0]) for one in source.quants])
         raise AnycardError(f"{folder} holds several models: {files}", "Name one of the files.")
