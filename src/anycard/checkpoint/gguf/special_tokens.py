@@ -25,7 +25,8 @@ def of(vocabulary: Vocabulary) -> SpecialTokens:
     named = [ids[name] for name in token_names.END_OF_GENERATION if name in ids]
 
     tag = ids.get(token_names.HTML_END)
-    if tag is not None and tag not in hidden and tag not in stated:
+    has_role = tag in stated or not hidden.isdisjoint({tag, ids.get(token_names.HTML_START)})
+    if tag is not None and not has_role:
         named.remove(tag)
         if token_names.GEMMA4_MARK in ids:
             whole.discard(tag)

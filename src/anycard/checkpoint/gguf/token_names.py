@@ -77,8 +77,8 @@ INFILL_ENDS: Markers = {
 HARMONY = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
 HARMONY_ENDS = ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})
 END_OF_MESSAGE = "<|end|>"
-# Qwen and Gemma have this as an HTML tag. llama.cpp knows that only of Gemma 4.
-HTML_END = "</s>"
+# Qwen and Gemma have these as HTML tags. llama.cpp knows that only of Gemma 4.
+HTML_START, HTML_END = "<s>", "</s>"
 GEMMA4_MARK = "<|tool_response>"
 # Phi-3's other special tokens take the whitespace after them.
 PHI3_KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")

@@ -128,6 +128,11 @@ def _pre_tokenizer(vocabulary: Vocabulary, ids: Mapping[str, int]) -> Json | Non
         # A byte with no token is dropped. Its neighbours must not be merged across the gap.
         if missing := sorted(letter for letter in BYTE_ALPHABET if letter not in ids):
             steps.append(_split(f"[{_escaped(''.join(missing))}]", "Removed"))
+    elif vocabulary.add_space_prefix:
+        # This changes no text. It tells vLLM to put back the space that the decoder strips from a
+        # single token, as in logprobs.
+        never = {"prepend_scheme": "never", "split": False}
+        steps.append({"type": "Metaspace", "replacement": SPACE, **never})
     return {"type": "Sequence", "pretokenizers": steps} if steps else None
 
 
