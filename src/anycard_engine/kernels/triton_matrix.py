@@ -84,7 +84,8 @@ def matrix_kernel(
             if WHOLE:
                 weights = tl.load(items)
             else:
-                weights = tl.load(items, mask=first_item + item < COLUMNS // PER_ITEM, other=0)
+                inside = first_item + item < COLUMNS // PER_ITEM
+                weights = tl.load(items, mask=inside, other=0)
         tokens = tl.load(inputs + (first + k), mask=wanted, other=0)
         scale = None
         if scales is not None:
