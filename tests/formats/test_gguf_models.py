@@ -5,15 +5,19 @@ import os
 import pytest
 import torch
 import transformers
+from runner import engine
 from safetensors.torch import load_file
 
 from anycard.checkpoint.gguf import model
 from anycard.checkpoint.storage import Folder
 from anycard_engine.checkpoint import gguf_weights
+from rehearsal import rehearse
 from support import generating, gguf_models, jobs, llama_cpp, nats
+from support.checkpoints import Case
 from support.gguf_models import MODELS
 
 IS_THOROUGH = os.environ.get("THOROUGH") == "1"
+CASE = Case("plain")
 FUSED = ("--fuse-qkv", "--fuse-gate-up-exps")
 # A model, and the converter's options.
 CONVERTED = {name: (name,) for name in MODELS} | {
@@ -91,23 +95,24 @@ def test_the_converter_wrote_each_merged_form(restored):
     assert "blk.0.attn_qkv.bias" in restored["llama with biases, fused"]["stored"]
 
 
-def serve(folder, name, quant, options):
-    from vllm import LLM, SamplingParams
-
+def quantized(folder, name, quant=None):
+    os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CACHE_ROOT": str(folder / "cache")}
     gguf_models.original(folder / "original", name)
     # The llama.cpp that we compare with is from before Qwen3.5's matrices were merged.
     plain = gguf_models.convert(folder / "original", folder / "f32.gguf", merges=False)
-    file = llama_cpp.quantize(plain, folder / "model.gguf", quant or MODELS[name].quant)
-    os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CACHE_ROOT": str(folder / "cache")}
-    llm = LLM(
-        str(file), max_model_len=128, kv_cache_memory_bytes=64 << 20, enforce_eager=True, **options
-    )
+    return llama_cpp.quantize(plain, folder / "model.gguf", quant or MODELS[name].quant)
+
+
+def compared(llm, file, prompts):
+    """Stops the engine once it has answered."""
+    from vllm import SamplingParams
+
     sampling = SamplingParams(
         temperature=0, max_tokens=6, ignore_eos=True, logprobs=0, prompt_logprobs=0
     )
     try:
-        prompts = [{"prompt_token_ids": prompt} for prompt in generating.PROMPTS]
-        outputs = llm.generate(prompts, sampling, use_tqdm=False)
+        asked = [{"prompt_token_ids": prompt} for prompt in prompts]
+        outputs = llm.generate(asked, sampling, use_tqdm=False)
         has_experts = bool(llm.model_config.get_num_experts())
     finally:
         llm.llm_engine.engine_core.shutdown()
@@ -120,6 +125,12 @@ def serve(folder, name, quant, options):
             gaps = [step[token].logprob - right for step, token, right in steps]
             prefill, decode = prefill + gaps[:-5], decode + gaps[-5:]
     return {"nats": nats.Error.of(prefill, decode, has_experts=has_experts)}
+
+
+def serve(folder, name, quant, options):
+    file = quantized(folder, name, quant)
+    llm = generating.engine(file, CASE, skip_tokenizer_init=False, enforce_eager=True, **options)
+    return compared(llm, file, generating.PROMPTS)
 
 
 @pytest.fixture(scope="module")
@@ -141,3 +152,33 @@ def test_the_engine_agrees_with_llama_cpp(served, name):
     assert served[name].get("traceback") is None, served[name]["traceback"]
     print(f"{name}: {served[name]['nats']}")
     assert served[name]["nats"].is_right(), served[name]["nats"]
+
+
+def run_on_a_card(folder, name):
+    file = quantized(folder, name)
+    # The runner makes its cache in the model's folder, so it gets the one that the engine makes.
+    llm = engine.start(gguf_models.settled(file), CASE, {"dtype": "auto"})
+    return compared(llm, file, generating.PROMPTS[:1])
+
+
+def load_on_a_card(folder, name):
+    loaded, _ = rehearse.load(quantized(folder, name), CASE, dtype="auto")
+    return {"plain": [key for key, one in loaded.named_parameters() if is_large_and_plain(one)]}
+
+
+def is_large_and_plain(parameter):
+    return parameter.is_floating_point() and parameter.numel() >= 1 << 16
+
+
+@pytest.mark.skipif(not IS_THOROUGH, reason="it loads every model for each card; set THOROUGH=1")
+@pytest.mark.parametrize("card", ["sm_86", "gfx1201", "bmg"])
+def test_each_architecture_is_rehearsed(card):
+    """vLLM has a Qwen3.5 of its own for each vendor, so that one goes from prompt to tokens."""
+    llama_cpp.source(), llama_cpp.programs()
+    work = [(run_on_a_card, ("qwen35moe",)), *((load_on_a_card, (name,)) for name in MODELS)]
+    ran, *loaded = results = jobs.run(work, card)
+    faults = [result["traceback"] for result in results if "failed" in result]
+    assert not faults, "\n".join(faults)
+    print(f"qwen35moe on {card}: {ran['nats']}")
+    assert ran["nats"].is_right()
+    assert [key for result in loaded for key in result["plain"]] == []

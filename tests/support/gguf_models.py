@@ -12,6 +12,7 @@ import time
 import urllib.request
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import transformers
@@ -148,7 +149,8 @@ def original(folder, name):
     model.save_pretrained(folder)
     if "qwen3_5" in config.model_type:
         _add_draft_layer(folder / "model.safetensors")
-    _write_tokenizer(folder)
+    # Qwen's tokenizer classes add tokens of their own, which need rows too.
+    _write_tokenizer(folder, spare_rows=8 if name.startswith("qwen") else 0)
     return model
 
 
@@ -182,11 +184,10 @@ def _add_draft_layer(file):
     save_file(tensors, file)
 
 
-def _write_tokenizer(folder):
+def _write_tokenizer(folder, spare_rows):
     import tokenizers
 
-    tokens = gguf_files.vocabulary_keys(VOCABULARY)["tokenizer.ggml.tokens"]
-    tokens = tokens[:-8]  # Qwen's tokenizer classes add tokens of their own.
+    tokens = gguf_files.vocabulary_keys(VOCABULARY - spare_rows)["tokenizer.ggml.tokens"]
     bpe = tokenizers.models.BPE({token: at for at, token in enumerate(tokens)}, [("t", "h")])
     inner = tokenizers.Tokenizer(bpe)
     inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -210,6 +211,17 @@ def convert(folder, out, *options, merges=True):
     sys.argv = ["convert", str(folder), "--outfile", str(out), "--outtype", "f32", *options]
     runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
     return out
+
+
+def settled(file):
+    """The folder that the engine makes for `file`."""
+    from vllm.engine.arg_utils import EngineArgs
+
+    from anycard_engine.checkpoint import preflight
+
+    args = EngineArgs(model=str(file))
+    preflight.settle(args)
+    return Path(args.model)
 
 
 @contextmanager

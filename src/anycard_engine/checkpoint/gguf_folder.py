@@ -49,7 +49,7 @@ def is_ours(folder: str) -> bool:
     return os.path.isfile(Path(folder, FIRST_PART_FILE))  # noqa: PTH113 (Path raises on a long name)
 
 
-@lru_cache(maxsize=2)  # A model and its draft.
+@lru_cache(maxsize=1)
 def read(folder: str) -> GgufModel:
     """The model behind a folder from `make`."""
     first = Path(folder, FIRST_PART_FILE).read_text(encoding="utf-8", errors="surrogateescape")

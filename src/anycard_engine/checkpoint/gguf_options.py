@@ -42,19 +42,12 @@ def settle(args: Any) -> GgufModel | None:
     return found
 
 
-def settle_draft(args: Any) -> None:
-    """A draft model may be GGUF whatever its target is."""
-    options = args.speculative_config or {}
-    named = args.spec_model or options.get("model")
-    if not isinstance(named, str) or gguf_folder.is_ours(named) or not naming.is_evident(named):
-        return
-    if file := naming.local_file(named, options.get("revision"), args.download_dir):
-        found = model.read(Folder(file.parent), file.name)
-        folder = str(_folder(file, found, needs_tokenizer=False))
-        if args.spec_model:
-            args.spec_model = folder
-        else:
-            args.speculative_config = options | {"model": folder}
+def refuse_as_draft(args: Any) -> None:
+    """vLLM builds a draft model's layers under other names, which the lowering does not find."""
+    named = args.spec_model or (args.speculative_config or {}).get("model")
+    if isinstance(named, str) and naming.is_evident(named):
+        cause = f"the draft model {named} is GGUF, which this engine loads only as the main model"
+        raise AnycardError(cause, "Name the draft model's safetensors release.")
 
 
 def _folder(file: Path, found: GgufModel, needs_tokenizer: bool) -> Path:

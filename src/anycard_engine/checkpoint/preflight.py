@@ -39,7 +39,7 @@ def settle(args: Any) -> None:
     Our patch calls this with vLLM's EngineArgs.
     """
     named = str(args.model)
-    gguf_options.settle_draft(args)
+    gguf_options.refuse_as_draft(args)
     if gguf := gguf_options.settle(args):
         _judge(Checkpoint(named, gguf.config, gguf.headers, warnings=gguf.warnings), args)
         return
