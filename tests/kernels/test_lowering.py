@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 
+from anycard.checkpoint.formats import ggml
 from anycard.checkpoint.weight_layout import WeightLayout
 from anycard.plan import card_kernels, gemm
 from anycard_engine.formats.stored_matrix import StoredMatrix
 from anycard_engine.kernels import portable
 from anycard_engine.lowering import rewrite
+from anycard_engine.verify import blocks
 from support.packers import PACKERS, Layout, Matrix
 
 ROWS, COLUMNS = 96, 768
@@ -64,3 +66,29 @@ def test_lowered_weights(device, arrival, name, layout, columns, card, step):
         got = portable.linear(inputs, *buffers[:3], plan.bits, plan.group)[:, :ROWS].cpu()
         right = x[:, own].double() @ matrix.dense()[:, own].double().T
         assert (got - right).norm() <= 1e-3 * right.norm()
+
+
+# The last share cuts a block at each end.
+@pytest.mark.parametrize(
+    ("name", "columns"), [("Q4_K", WHOLE), ("Q6_K", THIRD_RANK_OF_FOUR), ("IQ2_XS", (208, 416))]
+)
+def test_lowered_gguf_blocks(device, name, columns):
+    torch.manual_seed(0)
+    stored = ggml.FORMATS[name].layout_of(ROWS, COLUMNS, frozenset())
+    source, dense = blocks.matrix(stored)
+    plan = next(
+        gemm.candidates(stored, gemm.Shard(ROWS, *columns), card_kernels.card("bmg").linear, 0.25)
+    )
+    assert plan.kernel == "PortableTriton"
+    with torch.device(device):
+        buffers = rewrite.Buffers.allocate(plan, torch.float16)
+        rewrite.write(buffers, source, plan, torch.arange(ROWS, device="cpu"))
+
+    for tokens in (1, 16):
+        x = torch.randn(tokens, columns[1] - columns[0]).half()
+        inputs = torch.nn.functional.pad(x, plan.padding).to(device)
+        got = portable.linear(
+            inputs, *buffers[:3], plan.bits, plan.group, plan.encoding, *buffers[3:]
+        )
+        right = x.double() @ dense[:, slice(*columns)].double().T
+        assert (got[:, :ROWS].cpu() - right).norm() <= 1e-3 * right.norm()
