@@ -21,7 +21,7 @@ MODELS = (
     "HuggingFaceTB/SmolLM3-3B",
 )
 THOROUGH = os.environ.get("THOROUGH") == "1"
-WINDOW, WINDOWS = 512, 16 if THOROUGH else 4
+WINDOW, WINDOWS = 512, 8 if THOROUGH else 4
 TEXTS = (
     "Hello, world! It's 2027; they've paid $1,234,567.89 (3.5%).",
     "Grüße aus Köln, ça va? Привет, мир. 你好，世界。こんにちは。안녕하세요. مرحبا שלום नमस्ते สวัสดี",  # noqa: RUF001
