@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from dataclasses import replace
 
 import pytest
 import requests
@@ -100,12 +101,15 @@ def with_lora(folder, case):
 
 def test_lora_works_on_lowered_layers_or_is_refused():
     mixed = cases.NAMED["GPTQ, v in 8 bits and up in 16"]
-    dense, experts = jobs.run(
-        [(with_lora, (mixed,)), (generating.serve, (Case("gptq", "moe"), {"enable_lora": True}))]
+    tied = Case("gguf Q4_K", "tied", overrides=(("down_proj", "Q5_0"),))
+    work = [(with_lora, (case,)) for case in (replace(mixed, head=True), tied)]
+    *dense, experts = jobs.run(
+        [*work, (generating.serve, (Case("gptq", "moe"), {"enable_lora": True}))]
     )
-    assert isinstance(dense, tuple), dense
-    without, with_adapter = dense
-    assert with_adapter.is_right() and without.quartile > TOLERANCE
+    for result in dense:
+        assert isinstance(result, tuple), result["traceback"]
+        without, with_adapter = result
+        assert with_adapter.is_right() and without.quartile > TOLERANCE
     assert "LoRA cannot run on model.layers.0.mlp.experts" in experts["failed"]
 
 

@@ -196,7 +196,8 @@ def generate(case):
         module = name.removesuffix(".weight")
         layout = layouts.get(module)
         if gguf_cases.is_gguf(case) and (kind := gguf_cases.type_of(case, name)):
-            spread = 1 if "embed_" in name else shape[1] ** -0.5
+            is_only_looked_up = "embed_" in name and "lm_head.weight" in shapes
+            spread = 1 if is_only_looked_up else shape[1] ** -0.5
             stored[name], dense[name] = gguf_cases.pack(kind, *shape, spread, rng)
             continue
         if layout in FLOAT_FORMATS:

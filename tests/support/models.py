@@ -37,6 +37,7 @@ CONFIGS = {
     "moe": TINY
     | QWEN3_MOE
     | {"head_dim": 64, "moe_intermediate_size": 384, "num_experts": 4, "num_experts_per_tok": 2},
+    "tied": TINY | QWEN2 | {"tie_word_embeddings": True},
     # Other ways to name, fuse and share layers.
     "llama": TINY | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]},
     "phi3": TINY

@@ -14,6 +14,7 @@ from anycard.plan import layer_plans
 from anycard.plan.card_kernels import CardKernels
 from anycard.plan.model_plan import Device, LayerPlan
 from anycard_engine.kernels import tiles
+from anycard_engine.lowering import weight_loaders
 from anycard_engine.lowering.linear import WRONG_CONFIG, LoweredLinearMethod
 
 
@@ -57,6 +58,7 @@ class TiedHeadMethod(QuantizeMethodBase):  # type: ignore[misc]
     def process_weights_after_loading(self, layer: Any) -> None:
         if self._embedding is None:
             raise AnycardError("the checkpoint has no lm_head, and it is not tied", WRONG_CONFIG)
+        weight_loaders.show_type_to_lora(layer, self._embedding.products[0].words.device)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         out: Tensor = self._embedding.quant_method.apply(self._embedding, x, bias)

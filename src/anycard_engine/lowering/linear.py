@@ -14,7 +14,10 @@ import torch
 from torch import Tensor, nn
 from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinear
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 
 from anycard.checkpoint.weight_layout import WeightLayout
 from anycard.errors import AnycardError
@@ -198,6 +201,8 @@ class LoweredLinearMethod(LinearMethodBase, weight_loaders.Lowered):  # type: ig
         layer.qweight = nn.Parameter(
             torch.zeros(1, dtype=torch.int32, device=device), requires_grad=False
         )
+        if isinstance(layer, VocabParallelEmbedding):
+            weight_loaders.show_type_to_lora(layer, device)
         self._bias = getattr(layer, "bias", None)
         sizes = [segment.gemm.shard.rows for segment in self.plan.runs]
         biases = [None] * len(sizes) if self._bias is None else self._bias.data.split(sizes)

@@ -46,6 +46,12 @@ class Lowered:
             refuse_missing(self.missing())
 
 
+def show_type_to_lora(layer: Any, device: torch.device) -> None:
+    """LoRA asks the `weight` of an embedding or a head for its type and device, and nothing more."""
+    if get_current_vllm_config().lora_config is not None:
+        layer.weight = torch.empty(0, dtype=layer.params_dtype, device=device)
+
+
 def refuse_missing(names: Sequence[str]) -> None:
     if names:
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
