@@ -1,6 +1,7 @@
 """Which file a GGUF model's name leads to, on this machine and in Ollama's store."""
 
 import json
+import subprocess
 
 import pytest
 
@@ -256,3 +257,26 @@ def test_a_damaged_manifest_gets_one_line(store, weights, text):
     assert f"cannot find {blob}" in refusal("m:1b")
     (store / "manifests" / LIBRARY / "m/1b").write_text(text)
     assert refusal("m:1b").endswith("Run `ollama pull m:1b` again.")
+
+
+@pytest.mark.parametrize("endings", [(".part1of2", ".part2of2"), ("-split-a", "-split-b")])
+def test_a_file_in_pieces_is_refused_with_the_command_that_joins_them(tmp_path, endings):
+    data = gguf_files.hollow(tmp_path / "whole.gguf").read_bytes()
+    folder = tmp_path / "pieces"
+    folder.mkdir()
+    pieces = [folder / f"My model.Q8_0.gguf{ending}" for ending in endings]
+    pieces[0].write_bytes(data[:5000])
+    pieces[1].write_bytes(data[5000:])
+
+    def refusal(name):
+        with pytest.raises(AnycardError, match="in pieces") as raised:
+            naming.local_file(str(name), None)
+        return str(raised.value)
+
+    for name in (*pieces, folder):
+        refusal(name)
+    other = gguf_files.hollow(folder / "My model.Q4_K_M.gguf")
+    assert naming.local_file(str(folder), None) == other
+    command = refusal(f"{folder}:q8_0").split("`")[1]
+    subprocess.run(["sh", "-c", command], cwd=folder, check=True)
+    assert naming.local_file(f"{folder}:q8_0", None).read_bytes() == data

@@ -57,7 +57,7 @@ class Source:
 def is_gguf(file: Path) -> bool:
     if not os.path.isfile(file):  # noqa: PTH113 (Path raises on a long name)
         return False
-    if quants.has_suffix(file.name):
+    if quants.has_suffix(file.name) or quants.PIECE.fullmatch(file.name):
         return True
     try:
         with file.open("rb") as opened:
@@ -67,6 +67,7 @@ def is_gguf(file: Path) -> bool:
 
 
 def of_file(file: Path) -> Source:
+    quants.refuse_piece(file.name, str(file.parent))
     file = _part_behind(file)
     storage = Folder(file.parent)
     return Source(storage, (quants.of_file(file.name, storage.files),))
@@ -90,7 +91,11 @@ def of_storage(
     if tag:
         found = quants.tagged(storage.files, tag, repository or storage.path(""))
         return Source(storage, (found,), repository, revision)
-    if _has_other_weights(storage.files) or not (listed := quants.among(storage.files)):
+    if _has_other_weights(storage.files):
+        return None
+    if not (listed := quants.among(storage.files)):
+        for file in storage.files:
+            quants.refuse_piece(file, repository or storage.path(""))
         return None
     return Source(storage, tuple(listed), repository, revision, is_choice=True)
 

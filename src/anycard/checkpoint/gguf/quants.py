@@ -1,6 +1,7 @@
 """The quants in a folder or a repository, told apart by their files' names, and their tags."""
 
 import re
+import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
@@ -21,6 +22,8 @@ PROJECTOR_OR_VOCABULARY = re.compile(r"mmproj|ggml-vocab-", re.IGNORECASE)
 DRAFT_OR_ADAPTER = re.compile(
     r"(?<![a-z0-9])(mtp|dflash|dspark|eagle3|draft|lora)(?![a-z0-9])", re.IGNORECASE
 )
+# Some uploaders cut a large file at any byte, which is not llama.cpp's way to split it.
+PIECE = re.compile(r"(?P<whole>.+\.gguf)(?P<mark>\.part(?=\d+of\d+)|-split-)\w+", re.IGNORECASE)
 MOST_SHOWN = 40
 
 
@@ -97,18 +100,19 @@ def among(sizes: Mapping[str, int | None]) -> list[Quant]:
 
 def tagged(sizes: Mapping[str, int | None], tag: str, place: str) -> Quant:
     """The quant that `tag` names, in any letter case: by its label, or by its file."""
-    quants, wanted = among(sizes), _usual_spelling(tag)
-    matches = (
-        [one for one in quants if _usual_spelling(one.label) == wanted]
-        or _by_file(sizes, tag, quants)
-        or [one for one in quants if one.type == wanted]
-    )
+    quants, matches = among(sizes), _matching(sizes, tag)
     if len(matches) == 1:
         return matches[0]
     if matches:
         cause = f"'{tag}' names {len(matches)} quants of {place}"
         raise Unreadable("model-not-found", cause, f"Use one of these tags: {tags(matches)}.")
+    pieces = [found for found in map(PIECE.fullmatch, sizes) if found]
+    for found in pieces:
+        if tag == found[0] or _matching({found["whole"]: None}, tag):
+            refuse_piece(found[0], place)
     if not quants:
+        for found in pieces:
+            refuse_piece(found[0], place)
         cause = f"{place} holds no GGUF model, so it has no quant '{tag}'"
         fix = "Drop the tag, or name the model's GGUF release."
         raise Unreadable("model-not-found", cause, fix)
@@ -116,10 +120,31 @@ def tagged(sizes: Mapping[str, int | None], tag: str, place: str) -> Quant:
     raise Unreadable("model-not-found", cause, f"Use one of these tags: {tags(quants)}.")
 
 
+def refuse_piece(file: str, place: str) -> None:
+    """Raises if `file` is one of the pieces that must be joined to give a GGUF file."""
+    if found := PIECE.fullmatch(file):
+        whole = found["whole"]
+        command = f"cat {shlex.quote(whole + found['mark'])}* > {shlex.quote(whole)}"
+        raise Unreadable(
+            "bad-shard",
+            f"{place} has {whole} in pieces, which must be joined",
+            f"Download them all, run `{command}`, and name that file.",
+        )
+
+
 def tags(quants: Collection[Quant]) -> str:
     shown = [one.tag for one in quants][:MOST_SHOWN]
     more = f" and {len(quants) - len(shown)} more" if len(quants) > len(shown) else ""
     return ", ".join(shown) + more
+
+
+def _matching(sizes: Mapping[str, int | None], tag: str) -> list[Quant]:
+    quants, wanted = among(sizes), _usual_spelling(tag)
+    return (
+        [one for one in quants if _usual_spelling(one.label) == wanted]
+        or _by_file(sizes, tag, quants)
+        or [one for one in quants if one.type == wanted]
+    )
 
 
 def _by_file(sizes: Mapping[str, int | None], tag: str, quants: Sequence[Quant]) -> list[Quant]:
