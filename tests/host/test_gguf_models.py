@@ -176,6 +176,24 @@ def test_ollamas_gemma3_gets_the_keys_that_it_lacks(read):
     assert len(found.header.metadata["tokenizer.ggml.tokens"]) == 320
 
 
+def test_ollamas_first_gemma3_files_are_corrected_by_their_size(read):
+    keys = {"rope.local.freq_base": 1e4, "final_logit_softcapping": 30.0}
+    small, large = (
+        read(*contents("gemma3", keys, layers=n, context=8192)).config for n in (26, 34)
+    )
+    assert not small["final_logit_softcapping"]
+    factors = [one["rope_parameters"]["full_attention"].get("factor") for one in (small, large)]
+    assert factors == [None, 8]
+
+
+def test_what_no_key_states_is_as_in_the_released_models(read):
+    assert read(*contents("qwen35")).config["mamba_ssm_dtype"] == "float32"
+    yarn = {"rope.scaling.type": "yarn", "rope.scaling.factor": 32.0}
+    assert read(*contents("gpt-oss", yarn)).config["rope_parameters"]["truncate"] is False
+    stated = contents("gpt-oss", yarn | {"rope.scaling.yarn_truncate": True})
+    assert read(*stated).config["rope_parameters"]["truncate"] is True
+
+
 def test_ollamas_mistral3_is_llama_cpps(read):
     yarn = {"rope.scaling.type": "yarn", "rope.scaling.factor": 16.0}
     ours = {"rope.scaling.yarn_log_multiplier": 1.0, "attention.temperature_scale": 0.1}

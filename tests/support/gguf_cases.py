@@ -107,6 +107,7 @@ def _add_config(writer, config):
     if built.model_type == "gpt_oss":
         writer.add_sliding_window(built.sliding_window)
         writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_bool("gpt-oss.rope.scaling.yarn_truncate", rope.get("truncate", True))
         writer.add_rope_scaling_factor(rope["factor"])
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
 

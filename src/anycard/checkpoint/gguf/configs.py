@@ -136,6 +136,7 @@ def qwen3_5(keys: Metadata, config: Config) -> Config:
         "linear_value_head_dim": keys.size("ssm.inner_size", least=value_heads) // value_heads,
         "linear_num_key_heads": key_heads,
         "linear_num_value_heads": value_heads,
+        "mamba_ssm_dtype": "float32",  # As in llama.cpp, and in every release's own config.
         "rope_parameters": ropes,
         "partial_rotary_factor": rotated / head_size,
     }
@@ -203,6 +204,8 @@ def gpt_oss(keys: Metadata, config: Config) -> Config:
     if ropes["rope_type"] == "default":  # vLLM always applies YaRN, and a factor of 1 is none.
         ropes = ropes | {"rope_type": "yarn", "factor": 1.0, "beta_fast": 32.0, "beta_slow": 1.0}
         ropes["original_max_position_embeddings"] = config["max_position_embeddings"]
+    if not keys.has("rope.scaling.yarn_truncate"):  # Older converters drop OpenAI's setting.
+        ropes = ropes | {"truncate": False}
     # vLLM's model has all of these built in, and would ignore the config.
     is_usual = (
         slides == _all_but(2, layers)

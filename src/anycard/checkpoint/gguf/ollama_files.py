@@ -44,6 +44,7 @@ GEMMA3_MARKS = (
     "tokenizer.ggml.add_unknown_token",
 )
 GEMMA3_EPSILON = "gemma3.attention.layer_norm_rms_epsilon"
+GEMMA3_1B_LAYERS, GEMMA3_SCALED_LAYERS = 26, (34, 48, 62)
 GEMMA3_SCALED_LENGTH = 131_072  # Only the smallest models have less, and they have no scaling.
 TOKEN_LISTS = ("tokenizer.ggml.tokens", "tokenizer.ggml.scores", "tokenizer.ggml.token_type")
 
@@ -87,8 +88,14 @@ def _complete_gemma3(values: dict[str, Any], header: Header) -> None:
     values.setdefault(GEMMA3_EPSILON, 1e-6)
     values.setdefault("gemma3.rope.freq_base", 1e6)
     length = values.get("gemma3.context_length")
-    if isinstance(length, int) and length >= GEMMA3_SCALED_LENGTH:
+    layers = values.get("gemma3.block_count")
+    # The first files of the larger models state a short context, so Ollama goes by their layers.
+    if layers in GEMMA3_SCALED_LAYERS or (
+        isinstance(length, int) and length >= GEMMA3_SCALED_LENGTH
+    ):
         values.setdefault("gemma3.rope.scaling.factor", 8.0)
+    if layers == GEMMA3_1B_LAYERS:  # Its file has a soft cap that the model lacks.
+        values.pop("gemma3.final_logit_softcapping", None)
     # It lists the tokens for images too, which the embedding has no rows for.
     if embedding := header.tensors.get("token_embd.weight"):
         for key in TOKEN_LISTS:
