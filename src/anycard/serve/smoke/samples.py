@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 PROMPT = "The capital of France is"
-QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+# Without the last words, SmolLM2-360M is as likely to apologize as to answer, and rounding decides.
+QUESTION = [{"role": "user", "content": "What is the capital of France? Answer briefly."}]
 CHAT_TOKENS = 512  # A reasoning model thinks before it answers.
 CHAT_CONTEXT = 640  # The shortest context that has room for those and a question.
 CAPITALS = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Germany": "Berlin"}
