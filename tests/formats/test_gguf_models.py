@@ -181,4 +181,6 @@ def test_each_architecture_is_rehearsed(card):
     assert not faults, "\n".join(faults)
     print(f"qwen35moe on {card}: {ran['nats']}")
     assert ran["nats"].is_right()
-    assert [key for result in loaded for key in result["plain"]] == []
+    # llama.cpp never quantizes this one.
+    plain = [key for result in loaded for key in result["plain"]]
+    assert plain == ["model.per_layer_model_projection.weight"]

@@ -202,7 +202,12 @@ class AuditedLoader(compat.LoaderHooks, DefaultModelLoader):  # type: ignore[mis
         }
         for name, tensor in gguf_weights.tensors(Path(folder), found):
             module, dot, suffix = name.rpartition(".")
-            yield renamed.get(module, module) + dot + suffix, tensor
+            # vLLM logs a warning for each tensor that it narrows, and GGUF has many in float32.
+            # Qwen3.5's own checkpoints keep these two in float32.
+            keeps_dtype = name.endswith(("A_log", "linear_attn.norm.weight"))
+            narrows = tensor.is_floating_point() and not keeps_dtype
+            cast = tensor.to(model_config.dtype) if narrows else tensor
+            yield renamed.get(module, module) + dot + suffix, cast
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
         layers = lowered_layers(model)
