@@ -148,6 +148,7 @@ def _tile(tiles: Tiles, tokens: int, weights: Weights) -> Tile:
     if run < 16:
         return Tile(min(tile.tokens, 64), 64, 32, 4, 1)
     if weights.encoding in BLOCK_ENCODINGS:
+        tile = tile._replace(warps=max(tile.warps, 4))  # Two would spill their float32 weights.
         # These weights pass through shared memory, where the largest tile leaves too little room.
         return tile if tile.tokens <= 128 else tile._replace(columns=64)
     if weights.bits == 4 and (run > 16 or weights.encoding == "nvfp4"):  # Its scales are bytes.
