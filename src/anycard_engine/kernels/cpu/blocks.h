@@ -73,6 +73,11 @@ __attribute__((noinline)) void multiply_blocks(const Tile& tile) {
   constexpr int kRows = 2 * A::kLanes, kSteps = kBlock / 4 / F::kParts, kHalves = F::kHasMins ? 2 : 1;
   constexpr int kMiddle = middle_code<A>(F::kLow + F::kHigh, F::kHasMins, F::kHasTable);
   constexpr int kSubBytes = F::kParts == 2 || F::kHasMins ? 2 : 1;
+  constexpr bool kWidens = A::kSumsInHalves && !F::kHasTable;
+  // Widening can multiply by the sub-scales for free, and a block's parts then share one scale.
+  constexpr bool kJoinsParts = kWidens && F::kParts == 2 && !F::kHasMins;
+  const __m128i low_half_twice = _mm_setr_epi8(0, 1, 0, 1, 4, 5, 4, 5, 8, 9, 8, 9, 12, 13, 12, 13);
+  const auto to_floats = [](Ints whole) { return __builtin_convertvector(whole, Floats); };
   const Matrix& matrix = tile.matrix;
   const int64_t panel = tile.first_row / kPanel, count = matrix.blocks();
   const int64_t word_bytes = kPanel * matrix.row_bytes(tile.type);
@@ -109,6 +114,7 @@ __attribute__((noinline)) void multiply_blocks(const Tile& tile) {
     scales_ahead += kRows * kHalves * 2;
     for (int64_t left = matrix.group / kBlock; left && blocks < end; --left, blocks += Tokens) {
       fetch<kRows * (F::kLow + F::kHigh) * 4 / kLine>(ahead, lines);
+      Ints first_parts[Tokens][2];
       UNROLLED for (int part = 0; part < F::kParts; ++part) {
         Ints sums[Tokens][2];
         UNROLLED for (int t = 0; t < Tokens; ++t) {
@@ -126,24 +132,33 @@ __attribute__((noinline)) void multiply_blocks(const Tile& tile) {
             UNROLLED for (int v = 0; v < 2; ++v) A::template add<typename F::Width>(sums[t][v], codes[v], inputs);
           }
         }
+        Floats scales[2], offsets[2];
+        Ints widening[2];  // What each 16-bit half of a sum is multiplied by.
         UNROLLED for (int v = 0; v < 2; ++v) {
           Floats scale = of_group[v][0], min = of_group[v][kHalves - 1];
+          widening[v] = Ints{} + 0x00010001;
           if (has_subs) {
             const int8_t* own = subs + v * second_subs + part * kPanel;
             const Ints sub = A::signed_bytes(own);
             constexpr bool kInNibbles = F::kHasMins && F::kParts == 2;
-            scale *= __builtin_convertvector(kInNibbles ? sub & 15 : sub, Floats);
-            if (F::kHasMins) {
-              min *= __builtin_convertvector(kInNibbles ? sub >> 4 & 15 : A::signed_bytes(own + kPanel), Floats);
-            }
+            if (kJoinsParts) widening[v] = A::reorder(sub, low_half_twice);
+            else scale *= to_floats(kInNibbles ? sub & 15 : sub);
+            if (F::kHasMins) min *= to_floats(kInNibbles ? sub >> 4 & 15 : A::signed_bytes(own + kPanel));
           }
-          const Floats offset = kMiddle ? A::fma(scale, A::all(kMiddle), -min) : -min;
-          UNROLLED for (int t = 0; t < Tokens; ++t) {
-            Ints sum = sums[t][v];
-            if (A::kSumsInHalves && !F::kHasTable) sum = A::pairs_dot(sum, Ints{} + 0x00010001);
-            Floats total = totals[t][v];
-            if (F::kHasMins) total = A::fma(offset, A::all(blocks[t].sum[part]), total);
-            totals[t][v] = A::fma(__builtin_convertvector(sum, Floats), scale * blocks[t].scale, total);
+          scales[v] = scale;
+          offsets[v] = kMiddle ? A::fma(scale, A::all(kMiddle), -min) : -min;
+        }
+        UNROLLED for (int t = 0; t < Tokens; ++t) {
+          const Floats input_scale = A::all(blocks[t].scale), input_sum = A::all(blocks[t].sum[part]);
+          UNROLLED for (int v = 0; v < 2; ++v) {
+            Ints sum = kWidens ? A::pairs_dot(sums[t][v], widening[v]) : sums[t][v];
+            if (kJoinsParts && part == 0) {
+              first_parts[t][v] = sum;
+              continue;
+            }
+            if (kJoinsParts) sum += first_parts[t][v];
+            const Floats total = F::kHasMins ? A::fma(offsets[v], input_sum, totals[t][v]) : totals[t][v];
+            totals[t][v] = A::fma(to_floats(sum), scales[v] * input_scale, total);
           }
         }
         if (!kIsSmall) asm volatile("" ::: "memory");
