@@ -428,11 +428,13 @@ experts:
     tiles: [[128, 128]]
     moe_backend: triton
     vllm_class: OAITriton
+    bias_bits: 32
   TrtLlmGptOssExperts:
     <<: *gpt_oss
     tiles: [[128, 256]]
     moe_backend: flashinfer_trtllm
     vllm_class: TrtLlmMxfp4Experts
+    bias_bits: 32
   XPUGptOssExperts:
     <<: *gpt_oss
     tiles: [[64, 32]]

@@ -279,6 +279,8 @@ def test_a_real_model_chats_and_stops_as_its_original_does(real):
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_no_model_type_swaps_in_a_tokenizer_of_its_own(model_type, trusts, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
+    # Trusting marks the class as custom code, and later tests could then not save a tokenizer.
+    monkeypatch.setattr("transformers.TokenizersBackend._auto_class", None)
     metadata = small(pre="default", add_bos_token=True)
     loaded = load(metadata, tmp_path, model_type, trust_remote_code=trusts)
     direct = AutoTokenizer.from_pretrained(tmp_path, trust_remote_code=trusts or None)

@@ -123,7 +123,8 @@ MODELS = {
     "gpt-oss": Model(
         "gpt_oss",
         {"head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 16}
-        | {"intermediate_size": 352, "rope_parameters": YARN},
+        # llama.cpp always truncates YaRN's range, and a file that does not say so means otherwise.
+        | {"intermediate_size": 352, "rope_parameters": YARN | {"truncate": True}},
         "MXFP4_MOE",
     ),
     "granite": Model(

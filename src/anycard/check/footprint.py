@@ -65,7 +65,10 @@ class Footprint:
                 kind, size = self._as_stored(entry, module, axis)
                 sizes[kind] += count * size
             elif module.stored and "bias" in module.tensors:
-                sizes[AUXILIARY] += count * self._bias_bytes(entry, module.stored, axis)
+                width = (
+                    card_kernels.named(str(lowered[0].kernel)).bias_bits // 8 or self.float_bytes
+                )
+                sizes[AUXILIARY] += count * width * self._biases(entry, module.stored, axis)
             matrix = module.stored if lowered else None
             if matrix and module.leaf == "kv_b_proj":  # MLA keeps a 16-bit copy.
                 sizes[AUXILIARY] += matrix.rows * matrix.columns * self.float_bytes // self.rank.of
@@ -85,11 +88,11 @@ class Footprint:
         own = (module for number in self.rank.experts(len(experts)) for module in experts[number])
         return Counter([*entry.layer.parts, *own])
 
-    def _bias_bytes(self, entry: Entry, stored: WeightLayout, axis: names.Axis | None) -> int:
+    def _biases(self, entry: Entry, stored: WeightLayout, axis: names.Axis | None) -> int:
         if entry.layer.experts and not stored.biased_expert:
             return 0  # GPTQ's writers add biases of zeros, which are dropped.
         is_whole = axis == "columns" or (entry.layer.experts and self.rank.expert_parallel)
-        return stored.rows * self.float_bytes // (1 if is_whole else self.rank.ways(axis))
+        return stored.rows // (1 if is_whole else self.rank.ways(axis))
 
     def _as_stored(
         self, entry: Entry, module: Module, axis: names.Axis | None

@@ -66,6 +66,7 @@ class Kernel:
     linear_backend: str = ""  # The value of --linear-backend that asks for it.
     # vLLM's class, if we ask for that very one. vLLM itself chooses among the kernels without it.
     vllm_class: str = ""
+    bias_bits: int = 0  # The size in which it keeps experts' biases, if not the activations'.
 
     def suits(self, stored: WeightLayout) -> bool:
         """Whether it computes what a matrix of this kind means, shapes aside."""
