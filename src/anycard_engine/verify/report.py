@@ -16,6 +16,7 @@ from anycard.checkpoint.formats import ggml
 from anycard.checkpoint.weight_layout import WeightLayout
 from anycard.plan import card_kernels, gemm, linear
 from anycard.process import say
+from anycard_engine.formats import ggml_blocks
 from anycard_engine.hardware import devices
 from anycard_engine.lowering import kernel_choice
 from anycard_engine.selftest import fingerprint, results
@@ -47,6 +48,7 @@ FLOAT_LAYOUTS = [
 BLOCK_LAYOUTS = [
     format.layout_of(SIZE, SIZE, frozenset({format.codes}))
     for format in map(ggml.of_encoding, BLOCK_ENCODINGS)
+    if ggml_blocks.can_read(format.kind)
 ]
 
 
