@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import torch
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
@@ -12,39 +10,22 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from anycard.checkpoint.formats import ggml
 from anycard_engine import compat
+from anycard_engine.lowering.bare_config import BareConfig
 from anycard_engine.lowering.embedding import LoweredEmbeddingMethod, TiedHeadMethod
 from anycard_engine.lowering.quant_configs import LoweringConfig
 
 
-class Unquantized(QuantizationConfig):  # type: ignore[misc]
+class Unquantized(BareConfig):
     """What a layer gets if the file does not hold it packed."""
 
-    @classmethod
-    def get_name(cls) -> str:
-        return ggml.NAME
-
-    @classmethod
-    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
-        return [torch.float16, torch.bfloat16]
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 0
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return []
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Any:
-        return cls()
+    method = ggml.NAME
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
 
 class Gguf(LoweringConfig, Unquantized):
-    stock, method = Unquantized, ggml.NAME
+    stock = Unquantized
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         if not isinstance(layer, VocabParallelEmbedding):

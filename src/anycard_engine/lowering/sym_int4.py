@@ -2,39 +2,20 @@
 
 from typing import Any
 
-import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
 from anycard.checkpoint.formats.sym_int4 import SymInt4
 from anycard.checkpoint.weight_layout import WeightLayout
 from anycard.plan.names import LEFT_ALONE
+from anycard_engine.lowering.bare_config import BareConfig
 from anycard_engine.lowering.checkpoint_layers import expert_roles, local_experts
 from anycard_engine.lowering.experts.choice import method_for
 from anycard_engine.lowering.linear import LoweredLinearMethod
 
 
-class SymInt4Config(QuantizationConfig):  # type: ignore[misc]
-    @classmethod
-    def get_name(cls) -> str:
-        return SymInt4.name
-
-    @classmethod
-    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
-        return [torch.float16, torch.bfloat16]
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 0
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return []
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "SymInt4Config":
-        return cls()
+class SymInt4Config(BareConfig):
+    method = SymInt4.name
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         if isinstance(layer, LinearBase):
