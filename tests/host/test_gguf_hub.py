@@ -25,7 +25,7 @@ constants.DOWNLOAD_CHUNK_SIZE = 1024
 file_download.time = types.SimpleNamespace(sleep=lambda _: None)
 for name in sys.argv[1:]:
     try:
-        print(naming.local_file(name, None))
+        print(naming.fetch(naming.find(name, None)))
     except AnycardError as error:
         print(error)
 """

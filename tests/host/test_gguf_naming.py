@@ -36,6 +36,12 @@ REPOSITORY = {
 }
 
 
+def local_file(name):
+    """The model's first file, as `serve` gets it. None if the name is not GGUF."""
+    source = naming.find(name, None)
+    return naming.fetch(source) if source else None
+
+
 @pytest.fixture(autouse=True)
 def store(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
@@ -109,7 +115,7 @@ def test_a_file_is_found_however_it_is_named(tmp_path):
         "split/": first,
     }
     for name, meant in meanings.items():
-        assert naming.local_file(name, None).resolve() == meant
+        assert local_file(name).resolve() == meant
         assert source.load(name, "cpu").model == name
         found = api.check(name, "r9700")
         assert (found.answer, list(found.quants)) == ("yes", [])
@@ -125,13 +131,13 @@ def test_a_folder_takes_a_tag_and_its_safetensors_come_first(tmp_path):
     gguf_files.hollow(snapshot / "m-Q4_K_M.gguf")
     split = gguf_files.hollow(snapshot / "Q8_0/m-Q8_0.gguf", kind="Q8_0", parts=2)
     (snapshot / "config.json").write_text("{}")
-    assert naming.local_file(f"{tmp_path}/models--org--name:q8_0", None) == split
+    assert local_file(f"{tmp_path}/models--org--name:q8_0") == split
     with pytest.raises(AnycardError, match=r"holds 2 quants: Q4_K_M, Q8_0\. Name one, as in"):
-        naming.local_file(str(snapshot), None)
+        local_file(str(snapshot))
     assert api.check(snapshot, "r9700").model == str(split)
     (snapshot / "model.safetensors").touch()
-    assert naming.local_file(str(snapshot), None) is None
-    assert naming.local_file(f"{snapshot}:Q8_0", None) == split
+    assert local_file(str(snapshot)) is None
+    assert local_file(f"{snapshot}:Q8_0") == split
 
 
 def test_bad_files_get_one_line(tmp_path, weights):
@@ -182,18 +188,18 @@ def test_ollamas_names_lead_to_its_blob(store, weights, path, names):
     blob = gguf_stores.pull(store, path, model=weights, license=b"text")
     for name in names:
         found = naming.evident(name, None)
-        assert naming.fetch(found) == naming.local_file(found.name, None) == blob
+        assert naming.fetch(found) == local_file(found.name) == blob
 
 
 def test_ollamas_stores_are_searched_in_order(store, tmp_path, monkeypatch):
     def pull(where):
         return gguf_stores.pull(where, f"{LIBRARY}/m/1b", model=where.name.encode())
 
-    assert pull(tmp_path / "service") == naming.local_file("m:1b", None)
-    assert pull(store) == naming.local_file("m:1b", None)
+    assert pull(tmp_path / "service") == local_file("m:1b")
+    assert pull(store) == local_file("m:1b")
     monkeypatch.setenv("OLLAMA_MODELS", "~/disk")
     assert "Ollama has no model m:1b in" in refusal("m:1b")
-    assert pull(tmp_path / "disk") == naming.local_file("m:1b", None)
+    assert pull(tmp_path / "disk") == local_file("m:1b")
     assert "Name one that it has (m:1b)" in refusal("m")
 
 
@@ -214,7 +220,7 @@ def test_a_manifest_list_in_the_newer_tree_wins(store, weights):
     link = store / "manifests-v2/ollama.com/library/m/latest"
     link.parent.mkdir(parents=True)
     link.symlink_to(store / "blobs" / digest.replace(":", "-"))
-    assert naming.local_file("m", None).read_bytes() == weights
+    assert local_file("m").read_bytes() == weights
 
 
 def test_older_meanings_of_a_name_win_over_ollamas(store, weights, tmp_path):
@@ -238,7 +244,7 @@ def test_ollamas_own_layers_are_reported_or_refused(store, weights):
     assert (tuned.answer, mlx.answer) == ("no", "no")
     assert "has a LoRA adapter" in tuned.findings[0].message
     with pytest.raises(AnycardError, match="has a LoRA adapter"):
-        naming.local_file("m:tuned", None)
+        local_file("m:tuned")
 
 
 @pytest.mark.parametrize(
@@ -270,13 +276,13 @@ def test_a_file_in_pieces_is_refused_with_the_command_that_joins_them(tmp_path, 
 
     def refusal(name):
         with pytest.raises(AnycardError, match="in pieces") as raised:
-            naming.local_file(str(name), None)
+            local_file(str(name))
         return str(raised.value)
 
     for name in (*pieces, folder):
         refusal(name)
     other = gguf_files.hollow(folder / "My model.Q4_K_M.gguf")
-    assert naming.local_file(str(folder), None) == other
+    assert local_file(str(folder)) == other
     command = refusal(f"{folder}:q8_0").split("`")[1]
     subprocess.run(["sh", "-c", command], cwd=folder, check=True)
-    assert naming.local_file(f"{folder}:q8_0", None).read_bytes() == data
+    assert local_file(f"{folder}:q8_0").read_bytes() == data

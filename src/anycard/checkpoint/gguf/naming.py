@@ -31,12 +31,6 @@ class _OnHub:
     revision: str | None
 
 
-def local_file(name: str, revision: str | None, download_dir: str | None = None) -> Path | None:
-    """The model's first file on this machine, downloaded if need be. None if it is not GGUF."""
-    source = find(name, revision, download_dir)
-    return fetch(source, download_dir) if source else None
-
-
 def fetch(source: Source, download_dir: str | None = None) -> Path:
     """The first file of the source's only quant. It says what of an Ollama model is left out."""
     quant = source.only()
