@@ -41,11 +41,9 @@ class Blocks(NamedTuple):
     @property
     def sub_scale_bytes(self) -> int:
         """For each block of 32."""
-        return (
-            2
-            if self.sub_block == 16 or (self.sub_block and self.has_mins)
-            else self.sub_block // 32
-        )
+        if not self.sub_block:
+            return 0
+        return 2 if self.sub_block == 16 or self.has_mins else 1
 
 
 class Encoding(NamedTuple):

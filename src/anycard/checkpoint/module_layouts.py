@@ -84,11 +84,11 @@ class ModuleLayouts:
         layout = format.layout(
             QuantizedModule(module, tensors, settings, columns, report_overruled)
         )
-        is_biased = module.rsplit(".", 2)[0] in self._biased_layers
-        if (
-            settings.method == ggml.NAME
-        ):  # It has no stacks, and only gpt-oss's experts have biases.
+        if settings.method == ggml.NAME:
+            # Its experts come one by one, and only gpt-oss's have biases.
             is_biased = ".experts." in module and "bias" in self.modules[module]
+        else:
+            is_biased = module.rsplit(".", 2)[0] in self._biased_layers
         return replace(layout, biased_expert=True) if is_biased else layout
 
 

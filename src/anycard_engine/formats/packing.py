@@ -3,11 +3,11 @@
 These run on the card during a load, so they make no tensor on the host, and take few launches.
 """
 
-from functools import cache
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+from anycard_engine.kernels.blocks import constant
 
 # Where AWQ puts each of a word's consecutive outputs.
 AWQ_SLOTS = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3)}
@@ -36,7 +36,7 @@ def unpack_all(words: Tensor, bits: int) -> Tensor:
 
 def unpack_awq(words: Tensor, bits: int) -> Tensor:
     """Every code of words in AWQ's order, as int32."""
-    shifts = _constant(tuple(slot * bits for slot in AWQ_SLOTS[bits]), words.device)
+    shifts = constant(tuple(slot * bits for slot in AWQ_SLOTS[bits]), torch.int32, words.device)
     return ((words[..., None] >> shifts) & ((1 << bits) - 1)).flatten(-2)
 
 
@@ -49,7 +49,7 @@ def transpose_awq(words: Tensor, bits: int) -> Tensor:
         data = _reinterpreted(words, torch.uint8).view(-1, count, 2, 2).permute(1, 3, 2, 0)
     else:
         # The low and the high nibbles of two neighbouring columns each make a word of whole bytes.
-        nibbles = (words >> _constant((((0,),), ((4,),)), words.device)) & 0x0F0F0F0F
+        nibbles = (words >> constant((((0,),), ((4,),)), torch.int32, words.device)) & 0x0F0F0F0F
         pairs = torch.add(nibbles[:, 0::2], nibbles[:, 1::2], alpha=16)
         # Nibble `n` of byte `2 * a + b` of a word belongs to its row `4 * b + 2 * n + a`.
         data = _reinterpreted(pairs, torch.uint8).view(2, -1, count, 2, 2).permute(2, 4, 0, 3, 1)
@@ -89,8 +89,3 @@ def _reinterpreted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.view(dtype)
     # Flattened, because the strides of a one-word row may not allow the view.
     return tensor.contiguous().view(-1).view(dtype).view(*tensor.shape[:-1], -1)
-
-
-@cache
-def _constant(values: tuple[object, ...], device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.int32, device=device)

@@ -86,6 +86,6 @@ def _shifts(width: int, device: torch.device) -> Tensor:
 
 
 @cache
-def constant(values: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def constant(values: tuple[object, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Made once, since a copy to the card cannot be recorded in a graph."""
     return torch.tensor(values, dtype=dtype, device=device)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import dropwhile
 from typing import Any
 
+from anycard.checkpoint import encodings
 from anycard.checkpoint.faults import Unreadable
 from anycard.checkpoint.gguf import rope, rules
 from anycard.checkpoint.gguf.architectures import Architecture
@@ -18,7 +19,6 @@ from anycard.checkpoint.headers import Tensor
 ENCODERS = ("v.", "a.", "mm.", "model.vision_tower.")
 BLOCK = re.compile(r"blk\.([0-9]{1,9})\.")
 MAX_EXPERTS = 1 << 16  # In all layers. The largest models have half as many.
-COLUMN_RUN_STEP = 32  # Packed columns can be reordered in runs that are a multiple of this.
 STACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 Shape = tuple[int, ...]
@@ -136,7 +136,7 @@ class _Group:
         kind, rows = stored.type, range(start, start + shape[0])
         row_swap, column_swap = self._swaps.get(rule.rows), self._swaps.get(rule.columns)
         dtype = WIDENED if kind.is_quantized else kind.name
-        can_reorder = not column_swap or column_swap.run % COLUMN_RUN_STEP == 0
+        can_reorder = not column_swap or column_swap.run % encodings.BLOCK == 0
         if rule.new_axis is not None:
             shape = (*shape[: rule.new_axis], 1, *shape[rule.new_axis :])
         elif kind.is_quantized and len(shape) == 2 and can_reorder and not rule.is_widened:
