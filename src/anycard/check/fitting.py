@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from anycard.check import footprint, kv_cache, memory, offload, rules
+from anycard.check import footprint, images, kv_cache, memory, offload, rules
 from anycard.check.analysis import Analysis
 from anycard.check.kv_cache import Cache
 from anycard.check.memory import GIB, Memory
@@ -48,6 +48,7 @@ class Fit:
 def run(study: Analysis, cards: Sequence[catalog.Gpu], settings: Settings, as_written: bool) -> Fit:
     """`as_written` says that no option will be added, so one that is needed is an error."""
     config, inventory = study.config, study.inventory
+    settings = images.with_default_batch(config, settings)
     split = list(rules.of_split(inventory, config, settings))
     ranks = list(_ranks(study, cards, settings))
     needs: dict[str, str] = {}
@@ -57,6 +58,7 @@ def run(study: Analysis, cards: Sequence[catalog.Gpu], settings: Settings, as_wr
         *rules.of_model(config, settings),
         *rules.of_cards(cards, study.method, settings),
         *offload.findings(settings, cards[0].arch.target),
+        *images.findings(config, settings),
         *split,
         *_kernel_findings(ranks, fp8_at_load),
         *rules.of_cache(inventory, config, settings, cards[0].arch.target),

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from anycard.check import images
 from anycard.check.settings import Settings, this_host_bytes
-from anycard.checkpoint.config import Config, section
+from anycard.checkpoint.config import Config
 from anycard.hardware import catalog
 
 GIB = 1 << 30
@@ -17,13 +18,14 @@ MARGIN_OF_ACTIVATIONS = 0.75
 # These are round estimates, not measurements.
 CONTEXT = GIB // 2  # The driver's context, which --gpu-memory-utilization does not count.
 WORKSPACES = GIB // 4
-GRAPHS = GIB // 2
+GRAPHS = GIB // 2  # With every batch size up to LARGEST_GRAPH.
+FEW_GRAPHS = GIB // 8
 COLLECTIVES = GIB // 4
 CPU_PROCESS = 3 * GIB // 2
+LARGEST_GRAPH = 512
 # A step holds logits in 16 bits, in 32, and one more copy for sampling.
 LOGIT_BYTES = 10
 MLA_PREFILL_TOKENS = 65536
-MOST_PATCHES = 65536  # Of an image, for towers that take any resolution.
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def spend(
     else:
         context, runtime = CONTEXT, WORKSPACES
         if target in MARGIN and not settings.is_on("enforce-eager"):
-            runtime += GRAPHS
+            runtime += _graphs(settings)
         if ranks > 1:
             runtime += COLLECTIVES
     budget = total - context
@@ -85,8 +87,14 @@ def spend(
     )
 
 
+def _graphs(settings: Settings) -> int:
+    """vLLM captures a graph for every eighth batch size, up to twice the number of requests."""
+    largest = min(2 * settings.batch_requests, settings.batch_tokens, LARGEST_GRAPH)
+    return FEW_GRAPHS + (GRAPHS - FEW_GRAPHS) * largest // LARGEST_GRAPH
+
+
 def _activations(config: Config, settings: Settings) -> int:
-    """The peak of one full step: the widest MLP, the logits, and a tower's largest image."""
+    """The peak of one full step: vLLM runs the tower, the decoder and the sampler in turn."""
     number, ranks = config.number, settings.tensor_ranks
     top_k = number("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk")
     dense = number("intermediate_size") or 4 * config.hidden
@@ -96,17 +104,6 @@ def _activations(config: Config, settings: Settings) -> int:
         width = number("qk_nope_head_dim") + number("v_head_dim")
         tokens = min(MLA_PREFILL_TOKENS, 8 * (settings.length or config.longest))
         values += tokens * config.heads // ranks * width
-    if not settings.is_on("language-model-only"):
-        values = max(values, _tower_values(config))
-    return values * settings.float_bytes + settings.batch_requests * config.vocabulary * LOGIT_BYTES
-
-
-def _tower_values(config: Config) -> int:
-    given = section(config.whole, "vision_config")
-    sizes = {key: value for key, value in given.items() if type(value) is int and value > 0}
-    hidden = sizes.get("hidden_size", sizes.get("vt_hidden_size", 0))
-    patches = (sizes.get("image_size", 0) // sizes.get("patch_size", 14)) ** 2
-    if "pooling_kernel_size" in sizes:  # Gemma 4 pools patches into a fixed number of tokens.
-        patches = sizes.get("default_output_length", 280) * sizes["pooling_kernel_size"] ** 2
-    inner = sizes.get("intermediate_size", 4 * hidden)
-    return min(patches or MOST_PATCHES, MOST_PATCHES) * (2 * inner + 8 * hidden)
+    logits = min(settings.batch_requests, settings.batch_tokens) * config.vocabulary * LOGIT_BYTES
+    vision, width = images.peak(config, settings), settings.float_bytes
+    return max(vision.tower * width, vision.cached * width + max(values * width, logits))

@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from anycard.checkpoint import pinned
 from anycard.errors import AnycardError, suggest
 from anycard.hardware import catalog
-from anycard.profile import options
+from anycard.profile import flags, options
 
 Args = Mapping[str, options.Value]
 MAX_RANKS = 256
@@ -28,6 +29,20 @@ def whole(args: Args, name: str, least: int = 1) -> int | None:
         if value >= least:
             return value
     raise AnycardError(f"--{name} cannot be {text}", f"Give it a whole number from {least} up.")
+
+
+def document(args: Args, name: str) -> dict[str, Any]:
+    """An option that takes a JSON object. As in vLLM, dotted keys replace the whole of it."""
+    found: dict[str, Any] = {}
+    for key, value in args.items():
+        if key.startswith(f"{name}."):
+            flags.merge(found, flags.nested(key.partition(".")[2], str(value)))
+    if found or args.get(name, "None") == "None":
+        return found
+    given = options.from_json(str(args[name]))
+    if not isinstance(given, dict):
+        raise AnycardError(f"--{name} is no JSON object", "Check its quotes, commas and braces.")
+    return given
 
 
 def _amount(args: Args, name: str, most: float) -> float | None:
@@ -67,6 +82,9 @@ class Settings:
 
     def is_on(self, name: str) -> bool:
         return self.args.get(name) is True
+
+    def document(self, name: str) -> dict[str, Any]:
+        return document(self.args, name)
 
     @property
     def float_bytes(self) -> int:

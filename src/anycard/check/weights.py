@@ -4,18 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from anycard.check import shapes
+from anycard.check import images, shapes
 from anycard.check.footprint import Footprint, kernels_of
 from anycard.check.layer_index import Entry, LayerIndex
 from anycard.check.settings import Settings
 from anycard.checkpoint import pinned
-from anycard.checkpoint.config import Config, section
+from anycard.checkpoint.config import Config
 from anycard.hardware import catalog
 from anycard.plan import names, table
 from anycard.plan.model import Rank
 from anycard.plan.model_plan import LayerPlan, ModelPlan
 
-UNSPLIT_TOWERS = ("gemma4", "gemma3n")  # vLLM runs transformers' own modules for these.
 USUAL_ROTARY_PART = dict.fromkeys(shapes.GATED_QUERIES, 0.25) | {"glm4": 0.5, "glm4_moe": 0.5}
 
 
@@ -90,7 +89,8 @@ class WeightSizes:
             kv_heads = config.attention(first.number or 0)[0]
             share = Rank(rank, settings.tensor_ranks, kv_heads, is_parallel)
             if first.place == "tower":
-                share = replace(share, kv_heads=0) if self._splits_tower(settings) else Rank()
+                is_split = images.splits_tower(config, settings)
+                share = replace(share, kv_heads=0) if is_split else Rank()
             footprint = Footprint(config, arch, card, share, settings.float_bytes, self._tied)
             groups.append((held, list(footprint.plan(first))))
         rotary_bytes = 4 if config.text_type == "gpt_oss" else settings.float_bytes
@@ -100,23 +100,13 @@ class WeightSizes:
         """Whether the pipeline stage that runs `layers` loads `entry`."""
         is_last = layers.stop == self._config.layers
         if entry.place == "tower":
-            return not settings.is_on("language-model-only")
+            return layers.start == 0 and images.is_loaded(entry.name, self._config, settings)
         if entry.place == "decoder":
             return entry.number in layers
         if "embed" in entry.leaf or entry.leaf in names.EMBEDDINGS:
             is_head = entry.leaf in names.HEADS
             return (layers.start == 0 and not is_head) or (is_last and (self._tied or is_head))
         return is_last
-
-    def _splits_tower(self, settings: Settings) -> bool:
-        tower = section(self._config.whole, "vision_config")
-        heads = tower.get("num_attention_heads") or tower.get("num_heads") or 16
-        return (
-            self._config.model_type not in UNSPLIT_TOWERS
-            and settings.text("mm-encoder-tp-mode") != "data"
-            and isinstance(heads, int)
-            and heads % settings.tensor_ranks == 0
-        )
 
 
 def _rotary_values(config: Config) -> int:
