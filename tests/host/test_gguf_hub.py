@@ -69,10 +69,11 @@ def check(name):
     ("card", "flags", "tag"),
     [
         ("r9700", "", "Q8_0"),  # BF16 fits too.
-        ("sm_86:12", "", "Q5_K_M"),  # Q8_0 fits, with a short context.
+        ("sm_86:12", "", "Q6_K"),  # Q8_0 fits, with a short context.
         ("sm_86:12", "--max-model-len 4096", "Q8_0"),
-        ("sm_86:8", "", "Q4_K_M"),  # Context is given up before bits.
-        ("sm_86:6", "", "Q2_K"),  # IQ2_XXS is a smaller file, but is widened.
+        ("sm_86:8", "", "Q5_K_M"),  # Context is given up before bits.
+        ("sm_86:6", "", "Q3_K_M"),
+        ("sm_86:6", "--max-num-seqs 256 --cpu-offload-gb 0", "Q2_K"),  # IQ2_XXS is widened.
     ],
 )
 def test_the_best_quant_that_fits_is_chosen(large, card, flags, tag):

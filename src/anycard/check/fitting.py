@@ -18,6 +18,7 @@ from anycard.plan import card_kernels, fallbacks, table
 from anycard.plan.model_plan import StockFormat
 
 SHORTEST_USEFUL = 2048  # We call a shorter context too small, unless the user asks for it.
+MEMORY_CODES = ("oom", "kv-cache-too-small", "mamba-cache-too-small")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class Fit:
     seats: Sequence[RankFit]  # One for each rank.
     findings: Sequence[Finding]
     needs: dict[str, str]  # Options that were not given, and without which vLLM would stop.
+    limit: int = 0  # The model's own longest context.
+
+    @property
+    def lacks_memory(self) -> bool:
+        return any(f.severity == "error" and f.code in MEMORY_CODES for f in self.findings)
 
     @property
     def ok(self) -> bool:
@@ -43,6 +49,11 @@ class Fit:
     @property
     def longest(self) -> int:
         return min(rank.longest for rank in self.seats)
+
+    @property
+    def usable(self) -> int:
+        """`longest`, less the margin for error if it is the memory that limits it."""
+        return self.longest if self.longest >= self.limit else rounded(self.longest)
 
 
 def run(study: Analysis, cards: Sequence[catalog.Gpu], settings: Settings, as_written: bool) -> Fit:
@@ -66,7 +77,7 @@ def run(study: Analysis, cards: Sequence[catalog.Gpu], settings: Settings, as_wr
     cannot_split = bool(split) and split[0].code == "tp-vs-heads"
     if inventory.entries and not cannot_split:
         findings += _memory_findings(ranks, config, settings, needs, as_written)
-    return Fit(ranks, list(dict.fromkeys(findings)), needs)
+    return Fit(ranks, list(dict.fromkeys(findings)), needs, config.longest)
 
 
 def _ranks(study: Analysis, cards: Sequence[catalog.Gpu], settings: Settings) -> Iterator[RankFit]:
@@ -83,7 +94,11 @@ def _ranks(study: Analysis, cards: Sequence[catalog.Gpu], settings: Settings) ->
         )
         weights = study.scales.weigh(card.arch, settings, stage, rank)
         request = caches[stage].request_bytes(settings.length or config.longest)
-        moved = offload.moved_bytes(weights, settings, card.arch.target, study.method.at_load)
+        moved = offload.moved_bytes(
+            weights, settings, card.arch.target, study.method.at_load, study.inventory.tied
+        )
+        if offload.PARAMS in settings.args and not offload.loads_whole(weights, card, settings):
+            moved = 0
         usage = memory.spend(card, weights.bytes - moved, request, config, settings)
         longest = caches[stage].longest(usage.kv_cache, config.longest)
         yield RankFit(weights, caches[stage], usage, longest if usage.spare > 0 else 0)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from anycard.check import fitting
+from anycard.check import fitting, needs
 from anycard.check.fitting import Fit
 from anycard.check.settings import Args, Settings
 from anycard.hardware import catalog
@@ -24,14 +24,10 @@ class Alternative:
     max_context: int
 
     def __str__(self) -> str:
-        words = [
-            f"--{name}" if value is True else f"--{name} {value}"
-            for name, value in self.args.items()
-        ]
         count = ""
         if "tensor-parallel-size" in self.args:
             count = "1 card, " if self.cards == 1 else f"{self.cards} cards, "
-        return f"{' '.join(words)} ({count}up to {self.max_context:,} tokens)"
+        return f"{needs.as_words(self.args)} ({count}up to {self.max_context:,} tokens)"
 
 
 def search(
@@ -51,7 +47,9 @@ def search(
         for others, changes in candidates:
             tried = attempt(others, {**settings.args, **changes})
             if tried.ok:
-                return [Alternative(changes | tried.needs, len(others), tried.longest)]
+                return [
+                    Alternative(changes | needs.as_args(tried.needs), len(others), tried.longest)
+                ]
         return []
 
     found: list[Alternative] = []

@@ -1,5 +1,6 @@
 """Options that a yes depends on. `Verdict.needs` holds them as text, with "true" for a switch."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -19,8 +20,23 @@ class Need(Finding):
 
 def as_args(needs: Mapping[str, str]) -> dict[str, Value]:
     """The options as a profile holds them."""
-    return {name: True if _is_switch(name) else value for name, value in needs.items()}
+    return {name: _value(name, text) for name, text in needs.items()}
 
 
-def _is_switch(name: str) -> bool:
-    return vllm_options.known().get(name, {}).get("x-takes") in ("switch", "toggle")
+def as_words(args: Mapping[str, Value]) -> str:
+    """Options as they are typed in a shell."""
+    words = []
+    for name, given in args.items():
+        value = _value(name, given) if isinstance(given, str) else given
+        if isinstance(value, str):
+            words += [f"--{name}", value]
+        else:
+            words += vllm_options.command_line(name, value)
+    return shlex.join(words)
+
+
+def _value(name: str, text: str) -> Value:
+    takes = vllm_options.known().get(name, {}).get("x-takes")
+    if takes in ("switch", "toggle"):
+        return text == SWITCHED_ON
+    return (text,) if takes == "list" else text

@@ -7,7 +7,8 @@ are estimated from their sizes, and the best of them is then judged by its own h
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from anycard.check.fitting import SHORTEST_USEFUL
+from anycard.check.fitting import MEMORY_CODES, SHORTEST_USEFUL, RankFit
+from anycard.check.search import WANTED_CONTEXT
 from anycard.check.verdict import QuantFit, Verdict
 from anycard.checkpoint import hub, reader
 from anycard.checkpoint.config import Config
@@ -21,7 +22,6 @@ from anycard.checkpoint.reader import Checkpoint
 # Below 4 bits answers get clearly worse, so context is given up first.
 WISHES = ((4, 32768), (4, 16384), (4, 8192), (0, 8192), (0, 0))
 MOST_HEADERS = 5
-MEMORY_CODES = ("oom", "kv-cache-too-small", "mamba-cache-too-small")
 CODEBOOKS = ("IQ1", "IQ2", "IQ3")
 WIDENED_BITS = 4.6  # What a weight of those types takes once it is loaded.
 
@@ -116,11 +116,15 @@ def _fit(quant: Quant, judged: dict[Quant, Judged], length: int | None) -> Quant
     checkpoint, verdict = judged[nearest].checkpoint, judged[nearest].verdict
     limit, known = Config(checkpoint.config).longest, _held_bytes(nearest, checkpoint)
     more = _held_bytes(quant, checkpoint) - known
-    longest = limit
-    for rank in verdict.ranks:
+
+    def longest_on(rank: RankFit) -> int:
         share = min(rank.memory.weights / max(known, 1), 1)
-        spare = rank.memory.spare - int(more * share)
-        longest = min(longest, rank.cache.longest(spare, limit))
+        return rank.cache.longest(rank.memory.spare - int(more * share), limit)
+
+    longest = min(map(longest_on, verdict.ranks), default=limit)
+    # Where that falls short, the search for settings would make room, up to its aim.
+    in_reach = min(map(longest_on, verdict.leanest), default=0)
+    longest = max(longest, min(in_reach, length or WANTED_CONTEXT))
     fits = longest >= (length or min(limit, SHORTEST_USEFUL)) and not _is_ruled_out(verdict)
     return QuantFit(quant.tag, quant.bytes, fits, longest, estimated=True)
 

@@ -20,11 +20,10 @@ FEWER_RANKS = "Use another tensor-parallel size."
 # Options that change what is loaded or where, in ways that we do not count.
 UNCOUNTED = (
     "speculative-config enable-lora enable-eplb quantization-config num-gpu-blocks-override "
-    "hf-config-path kv-cache-dtype-skip-layers offload-group-size disable-sliding-window "
-    "cpu-offload-params"
+    "hf-config-path kv-cache-dtype-skip-layers offload-group-size disable-sliding-window"
 )
 # The same, unless the option has one of these values.
-UNCOUNTED_UNLESS = {
+UNCOUNTED_UNLESS: dict[str, tuple[object, ...]] = {
     "decode-context-parallel-size": ("1",),
     "prefill-context-parallel-size": ("1",),
     "load-format": ("auto", "hf", "safetensors", "mistral", "gguf"),
@@ -33,6 +32,7 @@ UNCOUNTED_UNLESS = {
     "convert": ("auto", "none"),
     "moe-backend": ("auto",),
     "linear-backend": ("auto",),
+    "cpu-offload-params": ((names.OFFLOADED_TABLES,),),
 }
 
 

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator
 
 from anycard import tables
+from anycard.check import needs
 from anycard.check.memory import GIB, Memory
 from anycard.check.verdict import EVIDENCE, QuantFit, Verdict
 from anycard.checkpoint.faults import NotChecked
@@ -33,9 +34,9 @@ def _headline(verdict: Verdict) -> Iterator[str]:
         return
     runs = itertools.groupby(memory.card.name for memory in verdict.memory)
     cards = " + ".join(f"{len(list(same))} x {name}".removeprefix("1 x ") for name, same in runs)
-    needs = " ".join(f"--{name} {value}" for name, value in verdict.needs.items())
+    flags = needs.as_words(verdict.needs)
     yield {
-        "yes": f"Yes: {verdict.model} will run on {cards}{f', with {needs}' if needs else ''}.",
+        "yes": f"Yes: {verdict.model} will run on {cards}{f', with {flags}' if flags else ''}.",
         "no": f"No: {verdict.model} will not run on {cards}.",
         "not checked": f"Not checked: we cannot tell whether {verdict.model} runs on {cards}.",
     }[verdict.answer]

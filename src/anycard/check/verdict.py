@@ -3,10 +3,12 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal
 
-from anycard.check import analysis, fitting, nearest, purpose, settings
+from anycard.check import analysis, fitting, nearest, purpose, search, settings
+from anycard.check.advice import advice_on
+from anycard.check.concessions import Concession
 from anycard.check.fitting import Fit, RankFit
 from anycard.check.memory import Memory
 from anycard.check.nearest import Alternative
@@ -64,6 +66,10 @@ class Verdict:
     plans: Sequence[ModelPlan] = ()  # For the first rank of each pipeline stage.
     quants: Sequence[QuantFit] = ()
     ranks: Sequence[RankFit] = field(default=(), repr=False, compare=False)
+    concessions: Sequence[Concession] = ()  # Those of `needs` that were chosen to make room.
+    # Of a GGUF model, `ranks` with all given up that may be. Other quants are estimated from it.
+    leanest: Sequence[RankFit] = field(default=(), repr=False, compare=False)
+    has_mtp: bool = False  # Whether the checkpoint has a layer that can draft tokens.
 
     @property
     def ok(self) -> bool:
@@ -71,8 +77,15 @@ class Verdict:
 
     def as_json(self) -> dict[str, Any]:
         memory = [asdict(rank) | {"card": rank.card.id} for rank in self.memory]
-        fields = asdict(replace(self, plans=(), ranks=()))
-        del fields["plans"], fields["ranks"]  # `layers` and `memory` sum them up.
+        fields = asdict(replace(self, plans=(), ranks=(), leanest=()))
+        del (
+            fields["plans"],
+            fields["ranks"],
+            fields["leanest"],
+        )  # `layers` and `memory` sum them up.
+        # A subclass of Finding may have fields that are only for our own use.
+        keys = Finding.__dataclass_fields__
+        fields["findings"] = [{key: one[key] for key in keys} for one in fields["findings"]]
         return {"ok": self.ok, **fields, "memory": memory, "evidence": EVIDENCE}
 
 
@@ -95,17 +108,25 @@ def judge(
     def analyze(quantization: str | None) -> analysis.Analysis:
         return analysis.of(subject, config, quantization, pools=used_for == "pooling")
 
-    def attempt(other_cards: Sequence[catalog.Gpu], other_args: Args) -> Fit:
+    def settle(other_cards: Sequence[catalog.Gpu], other_args: Args) -> search.Outcome:
         other_settings = settings.read(other_args, other_cards, host_bytes)
         analyzed = analyze(_quantization(other_args))
-        return fitting.run(analyzed, other_cards, other_settings, as_written)
+        if as_written:
+            fit = fitting.run(analyzed, other_cards, other_settings, as_written)
+            return search.Outcome(fit, other_settings)
+        return search.settle(analyzed, other_cards, other_settings)
 
-    given = settings.read(args, cards, host_bytes)
-    fit = attempt(cards, args)
+    def attempt(other_cards: Sequence[catalog.Gpu], other_args: Args) -> Fit:
+        return settle(other_cards, other_args).fit
+
+    outcome = settle(cards, args)
+    fit, given = outcome.fit, outcome.settings
+    advice = [] if as_written else advice_on(outcome, config, args, partial(settle, cards))
     dropped = {code for code, flags in SETTLED_BY.items() if any(map(args.get, flags))}
     if used_for != "text":
         dropped.add("chat-template-missing")
-    findings = sorted((f for f in fit.findings if f.code not in dropped), key=_importance)
+    kept = (finding for finding in (*fit.findings, *advice) if finding.code not in dropped)
+    findings = sorted(kept, key=_importance)
 
     answer: Answer
     alternatives = []
@@ -115,11 +136,19 @@ def judge(
         answer = "not checked"
     else:
         answer = "no"
+        asked = replace(given, args=args)
         is_plain = not analyze(_quantization(args)).method.settings
-        alternatives = nearest.search(fit, findings[0].code, cards, given, is_plain, attempt)
+        alternatives = nearest.search(fit, findings[0].code, cards, asked, is_plain, attempt)
     if alternatives:
         fix = f"It fits with {'; or with '.join(map(str, alternatives))}."
         findings[0] = replace(findings[0], fix=fix)
+
+    leanest = fit
+    if subject.is_gguf and not as_written:
+        open_settings = settings.read(args, cards, host_bytes)
+        leanest = search.settle(
+            analyze(_quantization(args)), cards, open_settings, leanest=True
+        ).fit
 
     context = min(given.length or fit.longest, config.longest)
     first_ranks = fit.seats[: given.tensor_ranks * given.stages : given.tensor_ranks]
@@ -140,6 +169,8 @@ def judge(
         download_bytes=subject.download_bytes,
         plans=[rank.load.plan() for rank in first_ranks],
         ranks=fit.seats,
+        leanest=leanest.seats,
+        concessions=outcome.concessions,
     )
 
 

@@ -13,6 +13,7 @@ from anycard.secrets import credentials
 from anycard.serve import devices, signals
 from anycard.serve.up.request import Request
 
+SPECULATION = "speculative-config"
 USAGE = "%(prog)s [MODEL|PROFILE] [options] [vLLM's flags]"
 EPILOG = """MODEL is a hub name, a hub URL, a folder, or a GGUF model: a file,
 org/name-GGUF[:Q4_K_M] or a name in Ollama. Any of vLLM's own flags may follow, such as
@@ -74,6 +75,7 @@ def _parse(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.N
         action="store_true",
         help="start even if `anycard check` says that it will not run",
     )
+    add("--no-speculation", action="store_true", help="leave the checkpoint's MTP layer off")
     add("--no-smoke", action="store_true", help="do not test the server's answers once it is ready")
     add(
         "--wait",
@@ -92,6 +94,10 @@ def _parse(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.N
         parser.error("name the model before --save")
     if not own.wait > 0:
         parser.error("--wait takes a number of seconds")
+    if own.no_speculation:
+        if any(name.startswith((SPECULATION, "spec-")) for name in args):
+            parser.error("--no-speculation contradicts the flags that ask for speculation")
+        args[SPECULATION] = "None"  # As vLLM spells it. Being an option, it is kept by --save.
     flags.set_tensor_parallel_size(args, own.gpus)
     cards = tuple(catalog.gpus_named(own.card))
     source = names[0] if names else profiles.DEFAULT

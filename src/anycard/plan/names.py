@@ -37,6 +37,8 @@ FUSED_INTO = {
 }
 EMBEDDINGS = ("embed_tokens", "embeddings", "wte", "word_embeddings", "tok_embeddings", "embed_in")
 TABLES = (*EMBEDDINGS, "embed_tokens_per_layer")  # Every matrix whose rows are looked up by token.
+# In --cpu-offload-params this stands for all of those, whatever the model calls them.
+OFFLOADED_TABLES = "embed_tokens"
 HEADS = ("lm_head", "embed_out", "output", "output_layer")
 FUSED_QKV = ("qkv_proj", "query_key_value", "c_attn", "W_pack", "wqkv", "Wqkv")
 ROUTERS = ("gate", "router", "shared_expert_gate")

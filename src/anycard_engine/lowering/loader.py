@@ -27,7 +27,7 @@ from anycard.plan.model_plan import ModelPlan
 from anycard_engine import compat, refusal
 from anycard_engine.checkpoint import gguf_folder, gguf_weights, values
 from anycard_engine.kernels import vllm_settings
-from anycard_engine.lowering import autotuned, kernel_choice, kernel_registry
+from anycard_engine.lowering import autotuned, host_embedding, kernel_choice, kernel_registry
 from anycard_engine.lowering.experts.stacked import StackedExperts
 from anycard_engine.lowering.weight_loaders import Lowered, refuse_missing
 from anycard_engine.selftest import results
@@ -73,6 +73,8 @@ class AuditedLoader(compat.LoaderHooks, DefaultModelLoader):  # type: ignore[mis
         self._is_draft = bool(speculative and model_config is speculative.draft_model_config)
         with refusal.reported(), self._naming_a_layer_without_a_kernel():
             model = super().load_model(vllm_config, model_config, prefix)
+        if not self._is_draft:  # A drafter borrows the target's table.
+            host_embedding.offload(model)
         if lowered_layers(model):
             plan = plan_of(model)
             self._report(plan)

@@ -2,7 +2,7 @@
 
 import ipaddress
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -24,7 +24,7 @@ from anycard.serve.devices import Device
 from anycard.serve.servers import records
 from anycard.serve.servers.records import Record
 from anycard.serve.supervisor import restarts
-from anycard.serve.up import mounts, parsers, sizing, tasks
+from anycard.serve.up import drafting, mounts, parsers, sizing, tasks
 from anycard.serve.up.request import Request
 
 PORTS = range(8000, 9000)
@@ -66,11 +66,13 @@ def decide(
     gpus = [device.product for device in available]
     found, quants = _checkpoint(profile, gpus, use_all)
     judge = partial(verdict.judge, found)
+    size: Callable[[sizing.Args], sizing.Sized]
     if platform == "cpu":
         is_set = bool(CPU_CACHE_SETTINGS & {*profile.args, *profile.env})
-        sized = sizing.on_cpu(judge, profile.args, cache_is_set=is_set)
+        size = partial(sizing.on_cpu, judge, cache_is_set=is_set)
     else:
-        sized = sizing.on_cards(judge, gpus, profile.args, use_all=use_all)
+        size = partial(sizing.on_cards, judge, gpus, use_all=use_all)
+    sized, about_mtp = drafting.with_mtp(size, profile.args)
     used = available[: sized.count]
     cards = [device.card for device in used if device.card]
 
@@ -113,6 +115,7 @@ def decide(
             *(doctor.before_launch(cards, engine, root) if engine else []),
             *([] if request.cards else detect.unknown_memory(cards)),
             *parser_warnings,
+            *about_mtp,
             *_choice_note(quants, found),
         ],
     )

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from anycard.check import settings
+from anycard.check import concessions, needs, settings
+from anycard.check.fitting import MEMORY_CODES
+from anycard.check.search import CPU_CONTEXT, WANTED_CONTEXT
 from anycard.check.verdict import Verdict
 from anycard.hardware import catalog
 from anycard.profile.options import Value
@@ -13,10 +15,7 @@ Args = Mapping[str, Value]
 Judge = Callable[[Sequence[catalog.Gpu], Args], Verdict]  # `anycard check` of one checkpoint.
 TENSOR, PIPELINE, DATA = (f"{kind}-parallel-size" for kind in ("tensor", "pipeline", "data"))
 CONTEXT, CACHE = "max-model-len", "kv-cache-memory-bytes"
-# A further card is taken only while the context is shorter than this.
-WANTED_CONTEXT = 32768
 SPLIT_CODES = ("tp-vs-heads", "tp-vs-group-size")
-CPU_CONTEXT = 8192
 CPU_REQUESTS = 4
 CPU_CACHE_IF_UNKNOWN = "4G"
 GIB = 1 << 30
@@ -45,18 +44,32 @@ def on_cards(judge: Judge, cards: Sequence[catalog.Gpu], args: Args, *, use_all:
             continue
         tried.append(last := Sized(count, split, judge(cards[:count], {**args, **split})))
         is_cramped = CONTEXT in last.verdict.needs and last.verdict.max_context < WANTED_CONTEXT
-        if last.may_run and not is_cramped:
+        # A card that is free anyway costs less than anything that one card would give up.
+        if last.may_run and not (is_cramped or last.verdict.concessions):
             break
     best = max(tried, key=_preference)
     if not best.may_run:
         return best
     verdict = best.verdict
-    added = best.added | dict(verdict.needs)
+    added = best.added | needs.as_args(verdict.needs)
     if CONTEXT not in args:
         # Near the limit our estimate could be too high, so there vLLM chooses the length.
         is_roomy = CONTEXT not in verdict.needs and verdict.concurrent_requests >= 2
         added[CONTEXT] = str(verdict.max_context) if is_roomy else "auto"
-    return Sized(best.count, added, judge(cards[: best.count], {**args, **added}))
+    final = judge(cards[: best.count], {**args, **added})
+    return Sized(best.count, added, _with_reasons(final, verdict))
+
+
+def _with_reasons(final: Verdict, first: Verdict) -> Verdict:
+    """`final` was given the options that `first` needs, so it no longer says why they are there."""
+    said = {finding.code for finding in final.findings}
+    reasons = [
+        finding
+        for finding in first.findings
+        if finding.code not in (*said, *MEMORY_CODES) and finding.severity != "error"
+    ]
+    findings = [*final.findings, *reasons]
+    return replace(final, findings=findings, concessions=first.concessions)
 
 
 def at_most(judge: Judge, cards: Sequence[catalog.Gpu], args: Args, use_all: bool) -> Verdict:
@@ -90,22 +103,24 @@ def _too_small(cards: Sequence[catalog.Gpu], first: Sized) -> bool:
     return smallest * len(cards) < first.verdict.weights_bytes_per_gpu * first.count
 
 
-def _preference(sized: Sized) -> tuple[bool, bool, int]:
+def _preference(sized: Sized) -> tuple[bool, bool, int, int]:
     """A sort key. If nothing runs, the refusal worth showing is the one for the most cards,
     unless it only concerns a split that we chose.
     """
     if sized.may_run:
-        return True, True, min(sized.verdict.max_context, WANTED_CONTEXT)
-    return False, sized.verdict.findings[0].code not in SPLIT_CODES, sized.count
+        cost = concessions.cost_of(sized.verdict.concessions)
+        return True, True, min(sized.verdict.max_context, WANTED_CONTEXT), -cost
+    return False, sized.verdict.findings[0].code not in SPLIT_CODES, sized.count, 0
 
 
 def on_cpu(judge: Judge, args: Args, *, cache_is_set: bool) -> Sized:
     """A context and a cache for one person's use, which is less than the engine would take."""
     cards = [catalog.gpu_named("cpu")] * ranks(args)
     added: dict[str, Value] = {}
-    verdict = judge(cards, args)
+    first = verdict = judge(cards, args)
     if verdict.answer == "no":
         return Sized(len(cards), added, verdict)
+    added |= needs.as_args(verdict.needs)
     if CONTEXT not in args:
         fits = int(verdict.needs.get(CONTEXT, verdict.max_context))
         added[CONTEXT] = str(min(fits, CPU_CONTEXT)) if fits else "auto"
@@ -113,7 +128,7 @@ def on_cpu(judge: Judge, args: Args, *, cache_is_set: bool) -> Sized:
     if not cache_is_set and CACHE not in args:
         added[CACHE] = _cpu_cache(verdict)
         verdict = judge(cards, {**args, **added})
-    return Sized(len(cards), added, verdict)
+    return Sized(len(cards), added, _with_reasons(verdict, first))
 
 
 def _cpu_cache(verdict: Verdict) -> str:

@@ -1,0 +1,61 @@
+"""Says what the search for settings gave up, and what the user could still trade for context."""
+
+from collections.abc import Callable
+
+from anycard.check import concessions, needs, search
+from anycard.check.search import Outcome
+from anycard.check.settings import Args
+from anycard.checkpoint.config import Config
+from anycard.findings import Finding
+
+CHOSEN = "settings-chosen"
+CACHE_DTYPE = "kv-cache-dtype"
+KEEP = {
+    "tower": "To keep images, with a shorter context, give --no-language-model-only.",
+    "images": "To keep large images, with a shorter context, give --mm-processor-kwargs '{}'.",
+    "embedding": "To keep it on the card, give --cpu-offload-gb 0.",
+}
+
+
+def advice_on(
+    outcome: Outcome, config: Config, args: Args, settle: Callable[[Args], Outcome]
+) -> list[Finding]:
+    """`args` are the user's own options, and `settle` searches again with others."""
+    if not outcome.context:
+        return []
+    found = [_cost(one) for one in outcome.concessions]
+    wanted = search.aim(config, outcome.settings, outcome.target)
+    if outcome.context < min(wanted, search.USEFUL_CONTEXT):
+        message = (
+            f"{outcome.context:,} tokens hold a short chat, but too little for a coding agent, "
+            "a long document or a model that reasons at length"
+        )
+        fix = "Use a smaller model; `anycard pick` lists those that fit well."
+        found.append(Finding("short-context", message, fix, "warning"))
+    loses_detail = any(one.kind in ("images", "tower") for one in outcome.concessions)
+    is_wanting = outcome.context < wanted or loses_detail
+    if is_wanting and outcome.settings.text(CACHE_DTYPE) == "auto":
+        found += _fp8_offer(outcome, settle({**args, CACHE_DTYPE: "fp8"}))
+    return found
+
+
+def _cost(chosen: concessions.Concession) -> Finding:
+    message = f"with {needs.as_words(chosen.options)}, {chosen.cost}"
+    fix = KEEP.get(chosen.kind, "This made room for the context. Your own value would be kept.")
+    return Finding(CHOSEN, message, fix, "warning" if chosen.kind == "tower" else "note")
+
+
+def _fp8_offer(outcome: Outcome, with_fp8: Outcome) -> list[Finding]:
+    """An FP8 cache rounds every key and value, so we never choose it for the user."""
+    kept = {one.kind for one in outcome.concessions} - {one.kind for one in with_fp8.concessions}
+    is_better = with_fp8.context > outcome.context or kept
+    if not (with_fp8.fit.ok and is_better):
+        return []
+    gain = " and still take images" if "tower" in kept else ""
+    if "images" in kept:
+        gain = " and keep images at full size"
+    message = (
+        f"an FP8 cache would hold {with_fp8.fit.longest:,} tokens{gain}, "
+        "at some cost to accuracy on long prompts"
+    )
+    return [Finding("lossy-option", message, "To accept that, add --kv-cache-dtype fp8.", "note")]

@@ -1,0 +1,46 @@
+"""Turns on a checkpoint's own MTP layer, if the user left speculation open and there is room."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+
+from anycard.check.search import WANTED_CONTEXT
+from anycard.findings import Finding
+from anycard.serve.up.sizing import Args, Sized
+
+OPTION = "speculative-config"
+# Qwen's model cards draft two tokens. A third is accepted less often, and takes more recurrent state.
+DRAFTED_TOKENS = 2
+MTP = json.dumps({"method": "mtp", "num_speculative_tokens": DRAFTED_TOKENS})
+
+
+def with_mtp(size: Callable[[Args], Sized], args: Args) -> tuple[Sized, list[Finding]]:
+    """`size` chooses the settings that some options leave open."""
+    plain = size(args)
+    is_open = not any(name.startswith((OPTION, "spec-")) for name in args)
+    if not (is_open and plain.verdict.ok and plain.verdict.has_mtp):
+        return plain, []
+    drafting = size({**args, OPTION: MTP})
+    if obstacle := _obstacle(plain, drafting):
+        message = f"the checkpoint's MTP layer is left off, since {obstacle}"
+        return plain, [Finding("mtp-off", message, f"To try it, add --{OPTION} '{MTP}'.", "note")]
+    message = (
+        f"the checkpoint's MTP layer is on. It drafts {DRAFTED_TOKENS} tokens a step, which the "
+        "model verifies, so answers come sooner and are as good"
+    )
+    note = Finding("mtp-on", message, "--no-speculation turns it off.", "note")
+    return replace(drafting, added={OPTION: MTP} | drafting.added), [note]
+
+
+def _obstacle(plain: Sized, drafting: Sized) -> str | None:
+    before, after = plain.verdict, drafting.verdict
+    if not after.ok:
+        return f"with it, {after.findings[0].message}"
+    if drafting.count > plain.count:
+        return "it would take another card"
+    if after.max_context < min(before.max_context, before.context, WANTED_CONTEXT):
+        return f"it would cut the context to {after.max_context:,} tokens"
+    kinds = [{one.kind for one in verdict.concessions} for verdict in (before, after)]
+    if "tower" in kinds[1] - kinds[0]:
+        return "it would leave no room for the vision tower"
+    return None
