@@ -18,26 +18,10 @@ SERVER = {"dtype": "bfloat16", "max_model_len": LENGTH, "max_num_batched_tokens"
 
 def load_hollow(folder, config, tensors, case, options):
     """The last rank's bytes, and those of the cache that vLLM wants for one longest request."""
-    from vllm.config import set_current_vllm_config
-    from vllm.platforms import current_platform
-    from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
-    from vllm.v1.core import kv_cache_planning as planning
-    from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
-
     hollow.save(folder, config, tensors)
     typed = {name: (TORCH_DTYPES[dtype], shape) for name, (dtype, shape) in tensors.items()}
     model, engine = rehearse.load(folder, case, case.tp - 1, case.pp - 1, typed, **SERVER | options)
-    with set_current_vllm_config(engine):
-        current_platform.update_block_size_for_backend(engine)
-        layers = get_kv_cache_layer_configs(engine)
-        if size := planning.resolve_mamba_block_size(engine, [layers]):
-            engine.cache_config.mamba_block_size = size
-            layers = get_kv_cache_layer_configs(engine)
-        resolve_kv_cache_layout(engine, [["LBNHC"]], list(layers.values()))
-        groups = planning.get_global_kv_cache_groups(engine, [layers])
-        builder = planning.DefaultKVCacheConfigBuilder()
-        request = planning._max_memory_usage_bytes_from_groups(builder, engine, groups)
-    return {**rehearse.held_by(model), "request": request}
+    return {**rehearse.held_by(model), "request": rehearse.request_bytes(engine)}
 
 
 def load_small(folder, config, tensors, case, options):

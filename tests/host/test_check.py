@@ -103,7 +103,7 @@ def test_a_fault_is_named(name, tmp_path):
 
 @pytest.mark.parametrize(
     ("config", "args"),
-    [({"index_topk": 2048}, {}), ({}, {"speculative_config": '{"method": "ngram"}'})],
+    [({"index_topk": 2048}, {}), ({}, {"speculative_config": '{"method": "dspark"}'})],
 )
 def test_what_cannot_be_judged_is_never_a_yes(config, args, tmp_path):
     found = judge(hollow.write(tmp_path, TINY | config), "r9700", **args)

@@ -42,7 +42,7 @@ def configure(folder, case, rank=0, stage=0, **options):
 def load(folder, case, rank=0, stage=0, hollow=None, **options):
     """The real engine's model for one rank. `hollow` tensors load on the meta device."""
     from vllm.config import set_current_vllm_config
-    from vllm.model_executor.model_loader import default_loader, get_model
+    from vllm.model_executor.model_loader import get_model
 
     config = configure(folder, case, rank, stage, **options)
     with set_current_vllm_config(config):
@@ -50,15 +50,42 @@ def load(folder, case, rank=0, stage=0, hollow=None, **options):
             with reference_kernels.dispatchers():  # MLA runs a layer while it loads.
                 return get_model(vllm_config=config), config
         config.device_config.device = torch.device("meta")
-        tensors = (
-            (name, torch.empty(shape, dtype=dtype, device="meta"))
-            for name, (dtype, shape) in sorted(hollow.items())
-        )
-        files = mock.patch.object(
-            default_loader, "safetensors_weights_iterator", return_value=tensors
-        )
-        with files, _meta_reads_as_zeros(), reference_kernels.dispatchers():
+        with hollow_files(hollow):
             return get_model(vllm_config=config), config
+
+
+@contextlib.contextmanager
+def hollow_files(hollow):
+    """Inside this, a model's files hold these tensors, on the meta device."""
+    from vllm.model_executor.model_loader import default_loader
+
+    tensors = (
+        (name, torch.empty(shape, dtype=dtype, device="meta"))
+        for name, (dtype, shape) in sorted(hollow.items())
+    )
+    files = mock.patch.object(default_loader, "safetensors_weights_iterator", return_value=tensors)
+    with files, _meta_reads_as_zeros(), reference_kernels.dispatchers():
+        yield
+
+
+def request_bytes(engine):
+    """The cache that vLLM wants for one longest request, for the layers that have been built."""
+    from vllm.config import set_current_vllm_config
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
+    from vllm.v1.core import kv_cache_planning as planning
+    from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
+
+    with set_current_vllm_config(engine):
+        current_platform.update_block_size_for_backend(engine)
+        layers = get_kv_cache_layer_configs(engine)
+        if size := planning.resolve_mamba_block_size(engine, [layers]):
+            engine.cache_config.mamba_block_size = size
+            layers = get_kv_cache_layer_configs(engine)
+        resolve_kv_cache_layout(engine, [["LBNHC"]], list(layers.values()))
+        groups = planning.get_global_kv_cache_groups(engine, [layers])
+        builder = planning.DefaultKVCacheConfigBuilder()
+        return planning._max_memory_usage_bytes_from_groups(builder, engine, groups)
 
 
 def load_onto(card, config):

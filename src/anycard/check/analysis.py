@@ -33,6 +33,7 @@ class Analysis:
     inventory: LayerIndex
     scales: WeightSizes  # Weighs the layers for any rank and card.
     findings: tuple[Finding, ...]
+    checkpoint: Checkpoint | None = None
 
 
 def of(
@@ -64,7 +65,8 @@ def of(
         needs_head = not pools and _generates(subject, config)
         findings += completeness.findings(inventory, config, layouts.modules, needs_head)
     findings += [*subject.faults, *subject.encoder.faults, *_warnings(subject, layouts)]
-    return Analysis(config, resolved, inventory, WeightSizes(inventory, config), tuple(findings))
+    sizes = WeightSizes(inventory, config)
+    return Analysis(config, resolved, inventory, sizes, tuple(findings), subject)
 
 
 def _generates(checkpoint: Checkpoint, config: Config) -> bool:

@@ -3,8 +3,19 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from anycard.check import footprint, images, kv_cache, memory, offload, rules
+from anycard.check import (
+    draft_rules,
+    footprint,
+    images,
+    kv_cache,
+    lora,
+    memory,
+    offload,
+    rules,
+    speculation,
+)
 from anycard.check.analysis import Analysis
+from anycard.check.drafter import Drafter
 from anycard.check.kv_cache import Cache
 from anycard.check.memory import GIB, Memory
 from anycard.check.settings import Settings
@@ -58,10 +69,12 @@ class Fit:
 
 def run(study: Analysis, cards: Sequence[catalog.Gpu], settings: Settings, as_written: bool) -> Fit:
     """`as_written` says that no option will be added, so one that is needed is an error."""
+    drafting = speculation.of(study, settings.args)
+    study, settings = drafting.applied(study, settings)
     config, inventory = study.config, study.inventory
     settings = images.with_default_batch(config, settings)
     split = list(rules.of_split(inventory, config, settings))
-    ranks = list(_ranks(study, cards, settings))
+    ranks = list(_ranks(study, cards, settings, drafting.drafter))
     needs: dict[str, str] = {}
     fp8_at_load = study.method.at_load and study.method.name in FP8_AT_LOAD
     findings = [
@@ -70,6 +83,8 @@ def run(study: Analysis, cards: Sequence[catalog.Gpu], settings: Settings, as_wr
         *rules.of_cards(cards, study.method, settings),
         *offload.findings(settings, cards[0].arch.target),
         *images.findings(config, settings),
+        *draft_rules.findings(drafting, study, settings, cards[0].arch.target),
+        *lora.findings(ranks[0].load, config, settings, cards[0].arch.target),
         *split,
         *_kernel_findings(ranks, fp8_at_load),
         *rules.of_cache(inventory, config, settings, cards[0].arch.target),
@@ -80,7 +95,9 @@ def run(study: Analysis, cards: Sequence[catalog.Gpu], settings: Settings, as_wr
     return Fit(ranks, list(dict.fromkeys(findings)), needs, config.longest)
 
 
-def _ranks(study: Analysis, cards: Sequence[catalog.Gpu], settings: Settings) -> Iterator[RankFit]:
+def _ranks(
+    study: Analysis, cards: Sequence[catalog.Gpu], settings: Settings, drafter: Drafter | None
+) -> Iterator[RankFit]:
     config, dtype = study.config, settings.text("kv-cache-dtype")
     is_fp8 = dtype in kv_cache.ONE_BYTE or (dtype == "auto" and study.method.cache_scheme)
     value_bytes = 1 if is_fp8 else settings.float_bytes
@@ -88,18 +105,24 @@ def _ranks(study: Analysis, cards: Sequence[catalog.Gpu], settings: Settings) ->
     for stage in range(settings.stages):
         layers = stage_layers(config.layers, stage, settings.stages)
         caches.append(kv_cache.of_stage(study.inventory, config, settings, layers, value_bytes))
+    if drafter:  # It runs on the last stage.
+        caches[-1] = caches[-1].with_layers(drafter.cached_layers(settings, value_bytes))
     for number, card in enumerate(cards):
         stage, rank = divmod(
             number % (settings.tensor_ranks * settings.stages), settings.tensor_ranks
         )
-        weights = study.scales.weigh(card.arch, settings, stage, rank)
+        weights = study.scales.weigh(card.arch, settings, stage, rank, drafter is not None)
+        weights, buffers = lora.with_slots(weights, config, settings, rank), 0
+        if drafter and stage == settings.stages - 1:
+            weights = weights.beside(drafter.weigh(config, card.arch, settings, rank))
+            buffers = drafter.input_width * settings.batch_tokens * settings.float_bytes
         request = caches[stage].request_bytes(settings.length or config.longest)
         moved = offload.moved_bytes(
             weights, settings, card.arch.target, study.method.at_load, study.inventory.tied
         )
         if offload.PARAMS in settings.args and not offload.loads_whole(weights, card, settings):
             moved = 0
-        usage = memory.spend(card, weights.bytes - moved, request, config, settings)
+        usage = memory.spend(card, weights.bytes - moved, request, config, settings, buffers)
         longest = caches[stage].longest(usage.kv_cache, config.longest)
         yield RankFit(weights, caches[stage], usage, longest if usage.spare > 0 else 0)
 

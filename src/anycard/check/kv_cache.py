@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anycard.check.layer_index import Block, LayerIndex
 from anycard.check.settings import Settings, whole
@@ -22,6 +22,8 @@ class LayerCache:
     window: int = 0
     state_bytes: int = 0
     source_tokens: int = 0  # Cross-attention holds the encoder's output, whatever the context.
+    is_draft_window: bool = False  # Such layers have no say in the size of vLLM's groups.
+    tail: int = 0  # DFlash holds only this many tokens of a window for each step in flight.
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class Cache:
     in_flight: int  # Scheduled tokens, which a sliding-window layer holds on top of its window.
     states: int  # The copies of a recurrent state that a request holds.
     least_block: int = BLOCK_TOKENS
+    steps: int = 1  # In flight.
+
+    def with_layers(self, more: Counter[LayerCache]) -> "Cache":
+        return replace(self, layers=self.layers + more)
 
     @property
     def token_bytes(self) -> int:
@@ -42,7 +48,10 @@ class Cache:
     @property
     def _group_size(self) -> int:
         """vLLM pools layers in groups of one size, and pads each kind to whole groups."""
-        fewest, most = min(self.layers.values()), max(self.layers.values())
+        sizing = [count for kind, count in self.layers.items() if not kind.is_draft_window]
+        if not any(kind.window or kind.state_bytes or kind.source_tokens for kind in self.layers):
+            return 1  # Layers of full attention make one group, whatever their sizes.
+        fewest, most = min(sizing, default=1), max(sizing, default=1)
         return most if most < 1.5 * fewest else fewest
 
     @property
@@ -58,14 +67,28 @@ class Cache:
     def request_bytes(self, length: int) -> int:
         if not self.layers:
             return 0
-        (block, state), total = self._block, 0
+        (block, state), size, total = self._block, self._group_size, 0
+        page = block * max(kind.token_bytes for kind in self.layers)
         for kind, count in self.layers.items():
-            tokens = round_up(kind.source_tokens or length, block)
-            if kind.window:  # A window need not start where a block does.
-                tokens = round_up(min(length, kind.window - 1 + self.in_flight), block) + block
-            each = self.states * state if kind.state_bytes else tokens * kind.token_bytes
-            total += round_up(count, self._group_size) * each
+            if kind.state_bytes:
+                each = self.states * state
+            elif state and kind.token_bytes:
+                # A drafter's smaller layers get longer blocks if those fill the page, or padding.
+                own = block if page % (block * kind.token_bytes) else page // kind.token_bytes
+                each = self._blocks(kind, length, own) * page
+            else:
+                each = self._blocks(kind, length, block) * block * kind.token_bytes
+            total += round_up(count, size) * each
         return total
+
+    def _blocks(self, kind: LayerCache, length: int, block: int) -> int:
+        if not kind.window:
+            return ceil_div(kind.source_tokens or length, block)
+        # A window need not start where a block does.
+        blocks = ceil_div(min(length, kind.window - 1 + self.in_flight), block) + 1
+        if kind.tail:
+            return min(blocks, (self.steps + 1) * (ceil_div(kind.tail, block) + 1))
+        return blocks
 
     def longest(self, available: int, limit: int) -> int:
         """The longest request, up to `limit` tokens, that fits in `available` bytes."""
@@ -93,12 +116,12 @@ def of_stage(
     )
     if config.is_encoder_decoder and config.heads:
         kinds = _decoder_kinds(config, settings, value_bytes)
-    steps = settings.stages  # The steps that can be in flight at once.
-    if settings.args.get("async-scheduling") is not False:
-        steps += 1
+    steps = settings.steps_in_flight
     states = 1 if settings.args.get("enable-prefix-caching") is False else 3
+    if not settings.is_on("use-replayssm"):  # A state is kept for each token that may be rejected.
+        states += settings.draft_tokens
     block = whole(settings.args, "block-size") or BLOCK_TOKENS
-    return Cache(kinds, steps * settings.batch_tokens, states, block)
+    return Cache(kinds, steps * settings.batch_tokens, states, block, steps)
 
 
 def _decoder_kinds(config: Config, settings: Settings, value_bytes: int) -> Counter[LayerCache]:
@@ -114,22 +137,29 @@ def _kinds(
 ) -> Iterator[LayerCache]:
     if block.is_recurrent:
         yield LayerCache(state_bytes=state_bytes(block, config, settings) or 0)
-    elif block.is_attention and config.latent:  # Every rank holds the whole latent.
-        yield LayerCache((config.latent + config.number("qk_rope_head_dim")) * value_bytes)
+    elif block.is_attention and config.latent:
+        yield LayerCache(token_values(config, number, settings) * value_bytes)
     elif block.is_attention and number < config.layers - config.number("num_kv_shared_layers"):
-        heads, size = config.attention(number)
-        own = max(1, heads // settings.tensor_ranks)
         window = config.window(number)
         if settings.is_on("disable-hybrid-kv-cache-manager"):
             window = 0
-        yield LayerCache(2 * own * size * value_bytes, window)
+        yield LayerCache(token_values(config, number, settings) * value_bytes, window)
+
+
+def token_values(config: Config, layer: int, settings: Settings) -> int:
+    """What an attention layer caches of one token, on one rank."""
+    if config.latent:  # Every rank holds the whole latent.
+        return config.latent + config.number("qk_rope_head_dim")
+    heads, size = config.attention(layer)
+    return 2 * max(1, heads // settings.tensor_ranks) * size
 
 
 def state_bytes(block: Block, config: Config, settings: Settings) -> int | None:
     """None for a kind of recurrent layer that we do not know."""
     number, ranks = config.number, settings.tensor_ranks
     shapes = [m.tensors["weight"].shape for m in block.modules.values() if "weight" in m.tensors]
-    conv_state = sum(shape[0] * (shape[2] - 1) for shape in shapes if len(shape) == 3)
+    filters = [shape for shape in shapes if len(shape) == 3]
+    conv_state = sum(shape[0] * (shape[2] - 1 + settings.draft_tokens) for shape in filters)
     dtype = settings.text("mamba-ssm-cache-dtype")
     if dtype == "auto":
         dtype = str(config.text.get("mamba_ssm_dtype") or config.text.get("mamba_ssm_cache_dtype"))

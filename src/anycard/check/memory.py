@@ -25,6 +25,7 @@ CPU_PROCESS = 3 * GIB // 2
 LARGEST_GRAPH = 512
 # A step holds logits in 16 bits, in 32, and one more copy for sampling.
 LOGIT_BYTES = 10
+VERIFIED_CHUNK = GIB  # Drafted tokens' logits are widened to 32 bits in chunks of this size.
 MLA_PREFILL_TOKENS = 65536
 
 
@@ -49,9 +50,14 @@ def capacity(card: catalog.Gpu, ranks: int, host_bytes: int | None = None) -> in
 
 
 def spend(
-    card: catalog.Gpu, weights: int, request: int, config: Config, settings: Settings
+    card: catalog.Gpu,
+    weights: int,
+    request: int,
+    config: Config,
+    settings: Settings,
+    buffers: int = 0,
 ) -> Memory:
-    """`request` is the cache that one request of full length needs."""
+    """`request` is the cache that one request of full length needs. `buffers` are a drafter's."""
     ranks = settings.tensor_ranks * settings.stages
     target = card.arch.target
     total = capacity(card, ranks * settings.replicas, settings.host_bytes)
@@ -64,6 +70,7 @@ def spend(
             runtime += _graphs(settings)
         if ranks > 1:
             runtime += COLLECTIVES
+    runtime += buffers
     budget = total - context
     if settings.cache_bytes is None:
         grows = target in MARGIN and settings.args.get("enable-extensible-kv-cache") is not False
@@ -88,9 +95,18 @@ def spend(
 
 
 def _graphs(settings: Settings) -> int:
-    """vLLM captures a graph for every eighth batch size, up to twice the number of requests."""
-    largest = min(2 * settings.batch_requests, settings.batch_tokens, LARGEST_GRAPH)
-    return FEW_GRAPHS + (GRAPHS - FEW_GRAPHS) * largest // LARGEST_GRAPH
+    """vLLM captures a graph for every eighth batch size, up to twice a step of decoding."""
+    decoded = settings.batch_requests * (1 + settings.draft_tokens)
+    largest = min(2 * decoded, settings.batch_tokens, LARGEST_GRAPH)
+    size = FEW_GRAPHS + (GRAPHS - FEW_GRAPHS) * largest // LARGEST_GRAPH
+    return 2 * size if settings.is_on("enable-lora") else size  # With adapters, and without.
+
+
+def _logits(config: Config, settings: Settings) -> int:
+    sampled = min(settings.batch_requests, settings.batch_tokens) * config.vocabulary
+    rows = min(settings.batch_requests * (1 + settings.draft_tokens), settings.batch_tokens)
+    verified = rows * config.vocabulary
+    return max(sampled * LOGIT_BYTES, 2 * verified + min(4 * verified, VERIFIED_CHUNK))
 
 
 def _activations(config: Config, settings: Settings) -> int:
@@ -104,6 +120,6 @@ def _activations(config: Config, settings: Settings) -> int:
         width = number("qk_nope_head_dim") + number("v_head_dim")
         tokens = min(MLA_PREFILL_TOKENS, 8 * (settings.length or config.longest))
         values += tokens * config.heads // ranks * width
-    logits = min(settings.batch_requests, settings.batch_tokens) * config.vocabulary * LOGIT_BYTES
+    logits = _logits(config, settings)
     vision, width = images.peak(config, settings), settings.float_bytes
     return max(vision.tower * width, vision.cached * width + max(values * width, logits))

@@ -37,7 +37,7 @@ def moved_bytes(
         is_quantized_by_vllm = (
             quantized_at_load and place == "decoder" and names.axis(entries[0].name)
         )
-        if place != "top" and not is_quantized_by_vllm:
+        if place in ("decoder", "tower") and not is_quantized_by_vllm:
             movable += len(entries) * sum(layer.bytes for layer in planned)
     return min(movable, settings.offloaded_bytes)
 

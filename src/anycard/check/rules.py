@@ -19,7 +19,7 @@ HEAD_COUNTS = ("linear_num_key_heads", "linear_num_value_heads", "mamba_num_head
 FEWER_RANKS = "Use another tensor-parallel size."
 # Options that change what is loaded or where, in ways that we do not count.
 UNCOUNTED = (
-    "speculative-config enable-lora enable-eplb quantization-config num-gpu-blocks-override "
+    "enable-eplb quantization-config num-gpu-blocks-override "
     "hf-config-path kv-cache-dtype-skip-layers offload-group-size disable-sliding-window"
 )
 # The same, unless the option has one of these values.

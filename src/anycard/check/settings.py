@@ -76,6 +76,7 @@ class Settings:
     batch_requests: int  # --max-num-seqs
     offloaded_cache_bytes: int = 0  # --kv-offloading-size
     host_bytes: int = field(default_factory=this_host_bytes)
+    draft_tokens: int = 0  # In each step. Its default depends on the model, so `read` leaves it 0.
 
     def text(self, name: str) -> str:
         return str(self.args.get(name, "auto"))
@@ -85,6 +86,11 @@ class Settings:
 
     def document(self, name: str) -> dict[str, Any]:
         return document(self.args, name)
+
+    @property
+    def steps_in_flight(self) -> int:
+        """Asynchronous scheduling prepares one step more than the stages are running."""
+        return self.stages if self.args.get("async-scheduling") is False else self.stages + 1
 
     @property
     def float_bytes(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from typing import Any, Literal
 
-from anycard.check import analysis, fitting, nearest, purpose, search, settings
+from anycard.check import analysis, fitting, nearest, purpose, search, settings, speculation
 from anycard.check.advice import advice_on
 from anycard.check.concessions import Concession
 from anycard.check.fitting import Fit, RankFit
@@ -151,6 +151,8 @@ def judge(
         ).fit
 
     context = min(given.length or fit.longest, config.longest)
+    drafting = speculation.of(analyze(_quantization(args)), args)
+    context = min(context, drafting.longest or context)
     first_ranks = fit.seats[: given.tensor_ranks * given.stages : given.tensor_ranks]
     return Verdict(
         model=subject.name,
@@ -166,10 +168,11 @@ def judge(
         findings=findings,
         needs=fit.needs,
         alternatives=alternatives,
-        download_bytes=subject.download_bytes,
+        download_bytes=subject.download_bytes + drafting.download_bytes,
         plans=[rank.load.plan() for rank in first_ranks],
         ranks=fit.seats,
         leanest=leanest.seats,
+        has_mtp=speculation.has_mtp(analyze(_quantization(args))),
         concessions=outcome.concessions,
     )
 

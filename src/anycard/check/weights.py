@@ -1,8 +1,10 @@
 """What each rank holds once the model has loaded."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from anycard.check import images, shapes
 from anycard.check.footprint import Footprint, kernels_of
@@ -15,6 +17,7 @@ from anycard.plan import names, table
 from anycard.plan.model import Rank
 from anycard.plan.model_plan import LayerPlan, ModelPlan
 
+NAMED_BY_PLACE = {"tower": "tower", "draft": "drafter"}
 USUAL_ROTARY_PART = dict.fromkeys(shapes.GATED_QUERIES, 0.25) | {"glm4": 0.5, "glm4_moe": 0.5}
 
 
@@ -40,6 +43,9 @@ class RankWeights:
             total += len(entries) * sum(layer.bytes + layer.extra_bytes for layer in planned)
         return total
 
+    def beside(self, other: "RankWeights") -> "RankWeights":
+        return RankWeights([*self.groups, *other.groups], self.table_bytes + other.table_bytes)
+
     def distinct_layers(self) -> Iterator[LayerPlan]:
         """The first layer of each group."""
         for _, planned in self.groups:
@@ -55,9 +61,11 @@ class RankWeights:
         return ModelPlan(tuple(layers), rotary_bytes=self.table_bytes)
 
     def rows(self) -> Iterator[table.Row]:
-        """`plan`, in words. The table calls every layer of a vision or audio tower "tower"."""
-        for row in table.rows(self.plan().layers):
-            yield replace(row, layer=f"{row.layer}.tower") if names.TOWER.search(row.layer) else row
+        """`plan`, in words. The table has one name for a tower's layers, and one for a drafter's."""
+        for entries, planned in self.groups:
+            name = NAMED_BY_PLACE.get(entries[0].place)
+            for row, entry in itertools.product(table.rows(planned), entries):
+                yield replace(row, layer=f"{entry.name}.{name}" if name else entry.name)
 
 
 class WeightSizes:
@@ -74,15 +82,23 @@ class WeightSizes:
         self._groups = list(alike.values())
 
     def weigh(
-        self, arch: catalog.Architecture, settings: Settings, stage: int, rank: int
+        self,
+        arch: catalog.Architecture,
+        settings: Settings,
+        stage: int,
+        rank: int,
+        lends_embedding: bool = False,
     ) -> RankWeights:
+        """With `lends_embedding`, the last stage holds the embedding too, for a drafter."""
         config = self._config
         card = kernels_of(arch).for_dtype(config.dtype(settings.text("dtype")))
         layers = stage_layers(config.layers, stage, settings.stages)
         is_parallel = settings.is_on("enable-expert-parallel")
         groups = []
         for group in self._groups:
-            held = [entry for entry in group if self._holds(entry, layers, settings)]
+            held = [
+                entry for entry in group if self._holds(entry, layers, settings, lends_embedding)
+            ]
             if not held:
                 continue
             first = held[0]
@@ -94,9 +110,11 @@ class WeightSizes:
             footprint = Footprint(config, arch, card, share, settings.float_bytes, self._tied)
             groups.append((held, list(footprint.plan(first))))
         rotary_bytes = 4 if config.text_type == "gpt_oss" else settings.float_bytes
-        return RankWeights(groups, _rotary_values(config) * rotary_bytes)
+        return RankWeights(groups, rotary_values(config) * rotary_bytes)
 
-    def _holds(self, entry: Entry, layers: range, settings: Settings) -> bool:
+    def _holds(
+        self, entry: Entry, layers: range, settings: Settings, lends_embedding: bool
+    ) -> bool:
         """Whether the pipeline stage that runs `layers` loads `entry`."""
         is_last = layers.stop == self._config.layers
         if entry.place == "tower":
@@ -105,15 +123,26 @@ class WeightSizes:
             return entry.number in layers
         if "embed" in entry.leaf or entry.leaf in names.EMBEDDINGS:
             is_head = entry.leaf in names.HEADS
-            return (layers.start == 0 and not is_head) or (is_last and (self._tied or is_head))
+            in_last = self._tied or is_head or lends_embedding
+            return (layers.start == 0 and not is_head) or (is_last and in_last)
         return is_last
 
 
-def _rotary_values(config: Config) -> int:
-    """The number of values in the table of sines and cosines, which all layers share."""
+def class_of(config: Config) -> dict[str, Any]:
+    """What `make generate` recorded of vLLM's class for the model; empty if it has none."""
     known = pinned.table("architectures")
-    if any(known.get(name, {}).get("in_transformers") for name in config.architectures):
+    return next((known[name] for name in config.architectures if name in known), {})
+
+
+def rotary_values(config: Config) -> int:
+    """The number of values in the table of sines and cosines, which all layers share."""
+    if class_of(config).get("in_transformers"):
         return 0  # The transformers backend computes them at each step.
+    return own_rotary_values(config)
+
+
+def own_rotary_values(config: Config) -> int:
+    """The same, for a model that runs on vLLM's own layers."""
     is_optional = config.text_type == "granitemoehybrid"
     if config.text_type == "nemotron_h" or (
         is_optional and config.text.get("position_embedding_type") != "rope"

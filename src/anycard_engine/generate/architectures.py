@@ -17,6 +17,7 @@ from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
 from anycard.checkpoint import pinned
 from anycard_engine import compat
+from anycard_engine.generate import features
 
 MODELS = compat.model_tables()
 # Checkpoints leave out the settings that equal their config class's default.
@@ -59,7 +60,7 @@ def _architectures() -> dict[str, Any]:
     def describe(name: str) -> dict[str, Any]:
         if name not in generating or name in pooling:
             return {"generates": False}
-        entry = {"generates": True, "pipeline": _takes_pipeline(name)}
+        entry = {"generates": True, "pipeline": _takes_pipeline(name), **features.of_class(name)}
         if name in MODELS.in_transformers:
             entry["in_transformers"] = True
         elif _reads_scales(generating[name][0]):
@@ -101,6 +102,7 @@ def render() -> str:
         "quantization_methods": {
             target: _platform_methods(target) for target in ("cpu", "cuda", "rocm", "xpu")
         },
+        "speculation": features.speculation(),
         "limits": {
             "cpu_head_sizes": CPUAttentionBackend.get_supported_head_sizes(),
             "kv_cache_dtypes": typing.get_args(cache.CacheDType),
