@@ -12,7 +12,7 @@ DEV := bin=$$(scripts/venv.sh host dev) && PYTHONPATH=src "$$bin/python"
 ENGINE := $(ANYCARD) python --with-tests
 
 .PHONY: help serve build image test test-quick test-engine test-plugin test-formats test-runner test-system \
-	test-runner-features test-images test-producers test-tasks bench bench-accuracy bench-loading bench-tools soak lint generate lock patches-check patches-open patches-export patches-try
+	test-runner-features test-images test-producers test-tasks bench bench-accuracy bench-loading bench-tools soak lint generate catalogue lock patches-check patches-open patches-export patches-try
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 17
@@ -108,6 +108,10 @@ generate: ## Rewrite the files that come from the pinned vLLM and from test runs
 	@$(ENGINE) -m anycard_engine.generate.schema
 	@$(ENGINE) -m anycard_engine.generate.architectures
 	@$(ENGINE) -c 'import sys; sys.path.append("tests"); import support.evidence as e; e.write_page()'
+
+catalogue: ## Rewrite configs/catalogue.json from tools/catalogue/releases.yaml
+	@$(ENGINE) -c 'import runpy, sys; sys.path.append("."); \
+		runpy.run_module("tools.catalogue", run_name="__main__")'
 
 lock: ## Resolve images/pins.toml into exact files
 	@$(DEV) -c 'from anycard.build import locking; locking.update()'

@@ -22,7 +22,7 @@ from anycard.check.verdict import QuantFit, Verdict
 from anycard.checkpoint import reader
 from anycard.checkpoint.faults import Unreadable
 from anycard.checkpoint.gguf.places import Source
-from anycard.errors import AnycardError
+from anycard.errors import AnycardError, suggest
 from anycard.explain import explanation, reading
 from anycard.explain.explanation import Explanation, LogFinding, LogLine
 from anycard.findings import Finding
@@ -30,6 +30,9 @@ from anycard.hardware import catalog, listing
 from anycard.hardware.listing import Cards, DetectedCard, KnownCard, UnservedFamily
 from anycard.importing import results, text
 from anycard.importing.results import Imported, PublicProfile
+from anycard.pick import catalogue, ranking
+from anycard.pick.candidates import Choice
+from anycard.pick.ranking import Picks
 from anycard.profile import flags
 from anycard.profile import profiles as profile_files
 from anycard.secrets import credentials, redaction
@@ -37,6 +40,7 @@ from anycard.secrets import credentials, redaction
 __all__ = [
     "AnycardError",
     "Cards",
+    "Choice",
     "DetectedCard",
     "Explanation",
     "Finding",
@@ -44,6 +48,7 @@ __all__ = [
     "KnownCard",
     "LogFinding",
     "LogLine",
+    "Picks",
     "PublicProfile",
     "QuantFit",
     "UnservedFamily",
@@ -54,6 +59,7 @@ __all__ = [
     "explain_file",
     "import_file",
     "import_launch",
+    "pick",
     "profile",
     "profiles",
 ]
@@ -129,7 +135,7 @@ def check(
             verdict.judge, cards=ranks, args=args, as_written=bool(path), host_bytes=host_bytes
         )
         try:
-            found = reader.find(name, revision, on_note)
+            found = _find(name, revision, on_note)
             if not isinstance(found, Source):
                 return judge(found)
             if not found.is_choice:
@@ -141,6 +147,39 @@ def check(
             if error.code not in verdict.REFUSAL_CODES:
                 raise
             return verdict.refusal(name, error)
+
+
+def pick(
+    cards: str | Sequence[str] = (),
+    *,
+    gpus: int | None = None,
+    use: str | None = None,
+    ram_gib: float | None = None,
+    on_note: Callable[[str], None] = _LOGGER.warning,
+) -> Picks:
+    """Choose models for some cards from the shipped catalogue, with no network.
+
+    Args:
+        cards: As for `check`. The default is this machine's GPUs of the largest kind, or its CPU.
+        gpus: How many cards to split a model over.
+        use: "chat", "coding" or "vision". The default is the best few for each.
+        ram_gib: The host's memory. The default is this machine's.
+        on_note: Receives remarks, such as that no GPU was found.
+
+    Returns:
+        The cards and the `choices`, the best first. There are none if nothing fits.
+
+    Raises:
+        AnycardError: The arguments cannot be used, or no image supports the card.
+    """
+    with _errors_without_secrets():
+        if use is not None and use not in catalogue.USES:
+            fix = suggest(use, catalogue.USES, f"Use one of: {', '.join(catalogue.USES)}.")
+            raise AnycardError(f"there is no use '{use}'", fix)
+        host_bytes = _host_bytes(ram_gib)
+        named = catalog.gpus_named([cards] if isinstance(cards, str) else cards)
+        chosen = card_selection.to_share_a_model(named, gpus, on_note)
+        return ranking.pick(chosen, use, host_bytes, name_cards=bool(named))
 
 
 def explain(log: str, *, with_report: bool = False) -> Explanation:
@@ -223,6 +262,18 @@ def cards(root: str | os.PathLike[str] = "/") -> Cards:
     `root` is the folder that holds the machine's /sys and /proc.
     """
     return listing.cards(Path(root))
+
+
+def _find(
+    name: str, revision: str | None, on_note: Callable[[str], None]
+) -> reader.Checkpoint | Source:
+    try:
+        return reader.find(name, revision, on_note)
+    except Unreadable as error:
+        if not (release := catalogue.in_place_of_hub(name, revision, error)):
+            raise
+        on_note(f"{error.cause}; using the catalogue's shapes")
+        return release.checkpoint()
 
 
 def _import(

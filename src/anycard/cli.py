@@ -17,6 +17,7 @@ from anycard.secrets import credentials, streams
 
 # Only the chosen command is imported, which keeps `--help` instant.
 COMMANDS = {
+    "pick": "say which models to run on a card, with a command for each",
     "check": "say whether a model will run on a card, before downloading it",
     "up": "check, download and start a model, and test its answers",
     "down": "stop the servers that `up` started",

@@ -5,7 +5,10 @@ import pytest
 import yaml
 
 from anycard import cli
+from anycard.check import verdict
 from anycard.errors import AnycardError
+from anycard.hardware import catalog
+from anycard.pick import catalogue
 from anycard.profile import options, profiles
 
 CLEAN = "model: org/name\nargs:\n  max-model-len: 8192\n  enforce-eager: true\n"
@@ -125,11 +128,28 @@ def test_own_profiles_win_over_built_in_ones(tmp_path, monkeypatch):
 
 def test_the_schema_takes_our_profiles_and_refuses_a_misspelling():
     schema = json.loads(options.SCHEMA_FILE.read_text())
+    validator = jsonschema.validators.validator_for(schema)(schema)
     for path in profiles.available().values():
-        jsonschema.validate(yaml.safe_load(path.read_text()), schema)
+        validator.validate(yaml.safe_load(path.read_text()))
         assert profiles.load(path, "cpu").model
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"model": "m", "args": {"max-model-length": 1}}, schema)
+
+
+def test_each_predicted_profile_runs_as_written_on_its_cards():
+    """The rehearsed ones are judged in tests/engine/test_shipped_profiles.py."""
+    targets = set()
+    for name, path in profiles.available().items():
+        profile = profiles.load(path, profiles.load(path, "cpu").target or "cpu")
+        if profile.evidence != "predicted":
+            continue
+        checkpoint = catalogue.named(profile.model).checkpoint()
+        for card in map(catalog.gpu_named, profile.cards):
+            found = verdict.judge(checkpoint, [card], profile.args, True, host_bytes=16 << 30)
+            assert (found.ok, found.needs) == (True, {}), (name, found.findings[0])
+            assert "slow-kernel" not in [finding.code for finding in found.findings]
+            targets.add(card.arch.target)
+    assert targets == {"cuda", "rocm", "xpu"}
 
 
 def test_the_list_for_a_target_has_only_its_profiles(tmp_path, monkeypatch, capsys):

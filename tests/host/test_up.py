@@ -4,7 +4,9 @@ import argparse
 import json
 import math
 import os
+import pty
 import shlex
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,10 +17,11 @@ import yaml
 from anycard.commands import up as command
 from anycard.errors import AnycardError
 from anycard.hardware import catalog, detect
+from anycard.pick import catalogue, ranking
 from anycard.profile import profiles
 from anycard.serve import devices
 from anycard.serve.servers import container, records
-from support import gguf_files, gguf_stores
+from support import gguf_files, gguf_stores, hollow
 from support.daemon import described_engine
 from support.servers import free_port
 from support.sysfs import GIB, Machine
@@ -468,3 +471,76 @@ def test_an_ollama_model_is_mounted_as_its_blob_and_saved_by_its_name(up, tmp_pa
 def test_a_gguf_of_another_architecture_gets_a_no(up, tmp_path):
     ran = up(str(gguf_files.hollow(tmp_path / "m.gguf", "rwkv7")), "--card", "rtx-3090")
     assert (ran.status, ran.out[:4], "'rwkv7'" in ran.out) == (1, "No: ", True)
+
+
+def downloaded(name):
+    """A release of the catalogue in a folder of its hub name, which `up` reads instead of the hub."""
+    found = catalogue.named(name).checkpoint()
+    folder = hollow.save(Path(name), found.config, found.headers)
+    (folder / "tokenizer.json").write_text("{}")
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+
+
+@pytest.mark.parametrize(
+    ("cards", "use"),
+    [
+        ("rx-7700-xt", "vision"),
+        ("arc-b570,arc-b570,arc-b570", "coding"),
+        ("rtx-3060-12gb,rtx-4080", "chat"),
+        ("sm_86:10", "chat"),
+    ],
+)
+def test_a_command_that_pick_prints_works_as_it_is(up, cards, use, monkeypatch):
+    monkeypatch.setattr(ranking, "MODELS_FOR_ONE_USE", 1)
+    [choice] = ranking.pick(catalog.gpus_named([cards]), use, name_cards=True).choices
+    downloaded(choice.model)
+    run = up(*shlex.split(choice.command)[2:])
+    assert (run.status, run.out[:4]) == (0, "Yes:")
+    assert int(run.args.get(TENSOR, 1)) * int(run.args.get(PIPELINE, 1)) == len(cards.split(","))
+    assert use != "vision" or run.args["language-model-only"] is False
+
+
+@pytest.fixture
+def default_model(model, monkeypatch, tmp_path):
+    """The default profile's model is a folder, so that the hub is not asked."""
+    (tmp_path / f"{profiles.DEFAULT}.yaml").write_text(f"model: {model(name='Small')}")
+    monkeypatch.setitem(os.environ, "ANYCARD_PROFILES", str(tmp_path))
+
+
+@pytest.fixture
+def type_in(monkeypatch):
+    """Puts the user at a terminal, and types there."""
+    keyboard, terminal = pty.openpty()
+    with os.fdopen(terminal) as stdin:
+
+        def type_in(text):
+            monkeypatch.setattr(sys, "stdin", stdin)
+            monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+            os.write(keyboard, text)
+
+        yield type_in
+    os.close(keyboard)
+
+
+def test_with_no_model_a_script_gets_the_choices_and_the_default(up, host, default_model):
+    assert "Best for" not in up().err
+    host.arc("8086:e20b")
+    run = up()
+    assert run.profile["model"].endswith("/Small")
+    assert "On Arc B580:" in run.err and "\n  anycard up " in run.err
+    assert "Best for" not in run.out + up(profiles.DEFAULT).err
+
+
+def test_with_no_model_a_terminal_gets_a_menu(up, host, default_model, type_in):
+    host.arc("8086:e20b")
+    second = ranking.pick([catalog.gpu_named("arc-b580")]).choices[1]
+    downloaded(second.model)
+    type_in(b"\n99\n\xff\n 2 \n")
+    run = up("--seed", "7")
+    assert run.err.count("Start which?") == 4
+    assert (run.profile["model"].endswith(second.model), run.args["seed"]) == (True, 7)
+    type_in(b"0\n")
+    assert up().profile["model"].endswith("/Small")
+    type_in(b"\x04")
+    with pytest.raises(AnycardError, match="no model was chosen"):
+        up()

@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from anycard.bench.traffic import ROUTED_KEYS
 from anycard.build import installed
 from anycard.build.images import inside, manifest, recipe
 from anycard.check import analysis, settings
+from anycard.check.speed import ROUTED_KEYS
 from anycard.checkpoint import reader
 from anycard.checkpoint.config import Config
 from anycard.errors import AnycardError

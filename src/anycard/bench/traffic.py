@@ -2,18 +2,16 @@
 
 from dataclasses import dataclass
 
-from anycard.check.layer_index import Entry, LayerIndex
+from anycard.check import speed
+from anycard.check.layer_index import LayerIndex
 from anycard.checkpoint import hub, reader
 from anycard.checkpoint.config import Config, section
 from anycard.checkpoint.formats import registry
 from anycard.checkpoint.module_layouts import ModuleLayouts
 from anycard.errors import AnycardError
-from anycard.plan import model, names
+from anycard.plan import model
 
 GIVE_BYTES = "Give what a step reads with --step-gb."
-ROUTED_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
-# Tables of which a step reads one row.
-LOOKED_UP = (*names.EMBEDDINGS, "embed_tokens_per_layer", "embed_positions", "wpe")
 
 
 @dataclass(frozen=True)
@@ -44,11 +42,11 @@ def of(name: str, method: str | None = None) -> WeightTraffic:
         )
     unread = registry.unread_suffixes(quantization)
     total, has_experts = 0.0, False
-    for entry in filter(lambda entry: _is_read_whole(entry, inventory.tied), inventory.entries):
+    for entry in filter(lambda entry: speed.is_read(entry, inventory.tied), inventory.entries):
         modules = [*entry.layer.parts, *(m for expert in entry.layer.experts for m in expert)]
         size = sum(_bytes(module, unread) for module in modules)
-        if "experts" in entry.name.split(".") or entry.leaf in ("input_linear", "output_linear"):
-            share = _routed_share(name, config) if "shared" not in entry.name else 1
+        if speed.is_routed(entry):
+            share = _routed_share(name, config)
             total, has_experts = total + size * share, has_experts or share < 1
         else:
             total += size
@@ -61,17 +59,9 @@ def _bytes(module: model.Module, unread: set[str]) -> float:
     return sum(tensor.bytes for name, tensor in module.tensors.items() if name not in unread)
 
 
-def _is_read_whole(entry: Entry, tied: bool) -> bool:
-    if entry.place != "top":
-        return entry.place == "decoder"
-    if entry.leaf in names.HEADS:
-        return not tied
-    return entry.leaf not in LOOKED_UP or (tied and entry.leaf in names.EMBEDDINGS)
-
-
 def _routed_share(name: str, config: Config) -> float:
-    if not (config.experts and (routed := config.number(*ROUTED_KEYS))):
+    if not (share := speed.routed_share(config)):
         raise AnycardError(
             f"the config of {name} does not say how many experts a token uses", GIVE_BYTES
         )
-    return routed / config.experts
+    return share

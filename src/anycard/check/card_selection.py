@@ -1,7 +1,7 @@
 """Chooses the cards that `check` judges a model on: named ones, a profile's, or this machine's."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from anycard.check import settings
 from anycard.errors import AnycardError
@@ -28,6 +28,32 @@ def detected(on_note: Callable[[str], None]) -> list[catalog.Gpu]:
         on_note(f"warning: {warning.message}. {warning.fix}")
     largest = max(gpus, key=lambda gpu: gpu.memory or 0)
     return [gpu for gpu in gpus if gpu.arch.target == largest.arch.target]
+
+
+def to_share_a_model(
+    named: list[catalog.Gpu], count: int | None, on_note: Callable[[str], None]
+) -> list[catalog.Gpu]:
+    """The `named` cards, or this machine's. `count` is --gpus."""
+    if count is not None and count < 1:
+        raise AnycardError(f"--gpus cannot be {count}", "Give a count of 1 or more.")
+    if len(named) > 1 and count not in (None, len(named)):
+        raise AnycardError(f"--gpus is {count}, and {len(named)} cards are named", "Drop --gpus.")
+    found = [] if named else largest(detected(on_note), count)
+    args = {flags.TENSOR_PARALLEL: str(count)} if count else {}
+    cards = for_each_rank(named or found or [cpu(on_note)], args, are_detected=bool(found))
+    targets = sorted({card.arch.target for card in cards})
+    if len(targets) > 1:
+        cause = f"the cards need both the {targets[0]} and the {targets[1]} image"
+        raise AnycardError(cause, "A model runs on one vendor's cards: name only those.")
+    if targets == ["cpu"] and len(cards) > 1:
+        raise AnycardError(f"the CPU is not {len(cards)} cards", "Drop --gpus, or name a card.")
+    return cards
+
+
+def largest(found: Sequence[catalog.Gpu], count: int | None = None) -> list[catalog.Gpu]:
+    """The `count` largest cards. By default, all of the largest kind, since ranks get equal shares."""
+    by_size = sorted(found, key=lambda gpu: -(gpu.memory or 0))
+    return by_size[:count] if count else [gpu for gpu in by_size if gpu.id == by_size[0].id]
 
 
 def cpu(on_note: Callable[[str], None]) -> catalog.Gpu:

@@ -95,11 +95,14 @@ def judge(
     args: Mapping[str, options.Value],
     as_written: bool = False,
     host_bytes: int | None = None,
+    *,
+    suggests: bool = True,
 ) -> Verdict:
     """Judges the checkpoint `subject` on `cards`, which has one card for each rank.
 
     With `as_written`, no option will be added before serving.
     `host_bytes` is the host's RAM, by default this machine's.
+    Without `suggests`, a no has no alternatives, which take longer to find than the answer.
     """
     config = config_of(subject, args)
     used_for = purpose.of(config, args)
@@ -134,6 +137,8 @@ def judge(
         answer = "yes"
     elif isinstance(findings[0], NotChecked):
         answer = "not checked"
+    elif not suggests:
+        answer = "no"
     else:
         answer = "no"
         asked = replace(given, args=args)

@@ -22,6 +22,8 @@ PRESCALED_ROPE = ("su", "longrope", "llama3", "deepseek_llama_scaling", *YARN)
 # Every Nth layer has full attention, and the rest a sliding window. With 0, none has full attention.
 FULL_EVERY = {"gemma2": 2, "gemma3_text": 6, "gemma4_text": 6, "gemma3n_text": 5, "cohere2": 4}
 FULL_EVERY |= {"gpt_oss": 2, "mistral": 0, "mixtral": 0, "phi3": 0, "starcoder2": 0}
+# vLLM runs the first of each pair with the second's decoder.
+SAME_DECODER = {"gemma4_unified_text": "gemma4_text"}
 READS_WINDOW_PATTERN = ("gemma3_text", "cohere2")  # The others ignore `sliding_window_pattern`.
 
 
@@ -52,6 +54,7 @@ class Config:
                 text, self.text_type = inner, str(inner.get("model_type") or usual)
         self.text = text
         self._defaults = types.get(self.text_type, {})
+        self.text_type = SAME_DECODER.get(self.text_type, self.text_type)
         self.layers = self.number("num_hidden_layers", "n_layer", "n_layers", "num_layers")
         self.hidden = self.number("hidden_size", "n_embd", "d_model")
         self.heads = self.number(

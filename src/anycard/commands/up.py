@@ -7,6 +7,7 @@ from pathlib import Path
 from anycard.build.images.recipe import PLATFORMS
 from anycard.errors import AnycardError
 from anycard.hardware import catalog, containers, detect, drivers
+from anycard.pick import offer
 from anycard.process import say
 from anycard.profile import exposure, flags, profiles
 from anycard.secrets import credentials
@@ -23,6 +24,8 @@ org/name-GGUF[:Q4_K_M] or a name in Ollama. Any of vLLM's own flags may follow, 
 def main(parser: argparse.ArgumentParser, argv: list[str], root: Path = Path("/")) -> int:
     own, request = _parse(parser, argv)
     platform, runtime = _platform(request, root)
+    if own.is_bare and platform != "cpu":
+        request = offer.request_for(request, platform, root)
     profile = request.profile(platform)
     # huggingface_hub reads its variables when it is imported, so set them before importing `steps`.
     host_variables = (*profiles.MODEL_VARIABLES, credentials.KEY, exposure.CONSENT)
@@ -100,6 +103,7 @@ def _parse(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.N
         args[SPECULATION] = "None"  # As vLLM spells it. Being an option, it is kept by --save.
     flags.set_tensor_parallel_size(args, own.gpus)
     cards = tuple(catalog.gpus_named(own.card))
+    own.is_bare = not names
     source = names[0] if names else profiles.DEFAULT
     return own, Request(source, args, own.target, cards, own.name, own.native, own.dry_run)
 

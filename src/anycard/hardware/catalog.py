@@ -1,5 +1,6 @@
 """The cards and architectures in `configs/cards.yaml`."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -96,6 +97,12 @@ def gpu_named(name: str) -> Gpu:
 def gpus_named(names: Iterable[str]) -> list[Gpu]:
     """Each of `names` is one card, or several with commas between them."""
     return [gpu_named(name) for listed in names for name in listed.split(",")]
+
+
+def names_of(cards: Iterable[Gpu]) -> str:
+    """Such as "2 x GeForce RTX 3090 + GeForce RTX 4090"."""
+    runs = itertools.groupby(card.name for card in cards)
+    return " + ".join(f"{len(list(same))} x {name}".removeprefix("1 x ") for name, same in runs)
 
 
 def sizes_of(name: str) -> list[Gpu]:

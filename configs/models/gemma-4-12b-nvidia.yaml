@@ -1,0 +1,12 @@
+# yaml-language-server: $schema=../profile.schema.json
+# Gemma 4 12B at 4 bits, with images, for one NVIDIA card of 16 GB or more.
+model: google/gemma-4-12B-it-qat-w4a16-ct
+target: cuda
+cards: [rtx-5060-ti-16gb]
+evidence: predicted
+args:
+  max-model-len: 32768
+  max-num-seqs: 16
+  enable-auto-tool-choice: true
+  tool-call-parser: gemma4
+  reasoning-parser: gemma4

@@ -1,0 +1,1 @@
+"""What to run on some cards: a catalogue of releases, ranked by `check`'s verdicts."""

@@ -1,0 +1,1 @@
+"""Makes configs/catalogue.json from releases.yaml in this folder: `make catalogue`."""
