@@ -34,13 +34,15 @@ def events(asked, step=1, usage="always"):
         yield {"choices": []} | counted
 
 
-def stand_in(answer=events, seen=None, **listed):
-    """`answer` gives a request's events, or a status and a message."""
+def stand_in(answer=events, seen=None, metrics=lambda: (404, ""), **listed):
+    """`answer` gives a request's events, or a status and a message. `metrics` gives a reply."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             if self.headers["Authorization"] != f"Bearer {KEY}":
                 return self.send(401, "")
+            if self.path == "/metrics":
+                return self.send(*metrics())
             return self.send(200, json.dumps({"data": [{"id": "org/tiny"} | listed]}))
 
         def do_POST(self):
@@ -103,6 +105,69 @@ def test_it_prints_a_table_and_saves_figures_and_a_chart(bench, tmp_path):
     )
     assert f"{alone['output_tokens_per_s']:.1f}" in done.out
     assert "Share of memory bandwidth" in done.files["anycard-bench.svg"]
+
+
+def counters(drafts, drafted, accepted):
+    """As vLLM writes them, for two engines that share the work."""
+    lines = ["# HELP vllm:spec_decode_num_drafts_total Number of spec decoding drafts."]
+    for name, count in (
+        ("drafts", drafts),
+        ("draft_tokens", drafted),
+        ("accepted_tokens", accepted),
+    ):
+        for engine in "01":
+            labels = f'{{engine="{engine}",model_name="a}} 7"}}'
+            lines.append(f"vllm:spec_decode_num_{name}_total{labels} {count / 2:e}")
+            lines.append(f"vllm:spec_decode_num_{name}_created{labels} 1.7e+09")
+    lines.append('vllm:spec_decode_num_accepted_tokens_per_pos_total{position="0"} 5.0')
+    return 200, "\n".join(lines) + "\n"
+
+
+def test_acceptance_is_that_of_each_levels_own_requests(bench):
+    def metrics():
+        """A request drafts 20 times 3 tokens, of which 24 pass. Earlier traffic had none pass."""
+        return counters(1000 + 20 * len(seen), 3000 + 60 * len(seen), 24 * len(seen))
+
+    with stand_in(seen=(seen := []), metrics=metrics) as url:
+        done = bench(url, *SHORT)
+    found = json.loads(done.files["anycard-bench.json"])
+    assert [level["acceptance"] for level in found["levels"]] == [
+        {"draft_tokens": 120, "accepted_tokens": 48, "rate": 0.4, "mean_length": 2.2},
+        {"draft_tokens": 360, "accepted_tokens": 144, "rate": 0.4, "mean_length": 2.2},
+    ]
+    assert "DRAFTS ACCEPTED" in done.out and done.out.split("\n\n")[1].endswith("2.20")
+    assert "not those of real text" in done.out and "At 1 streams it drafted under" in done.out
+
+
+@pytest.mark.parametrize(
+    ("accepted", "drafted", "cells"), [(0, 60, ["0%", "1.00"]), (0, 0, ["-", "-"])]
+)
+def test_a_drafter_that_gains_nothing_shows_that(bench, accepted, drafted, cells):
+    def metrics():
+        return counters(*(len(seen) * each for each in (drafted / 3, drafted, accepted)))
+
+    with stand_in(seen=(seen := []), metrics=metrics) as url:
+        assert bench(url, *SHORT).out.split("\n\n")[1].split()[-2:] == cells
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        lambda _: (404, ""),
+        lambda _: (200, "vllm:num_requests_running 0.0\n<html>"),
+        lambda _: (200, counters(2, 2, 2)[1].replace("1.000000e+00", "NaN")),
+        lambda requests: (500, counters(requests, requests, requests)[1]),
+        lambda requests: counters(*[1000 - requests] * 3),
+    ],
+    ids=["absent", "no drafting", "not numbers", "an error", "restarted"],
+)
+def test_without_sound_counters_there_is_no_acceptance(bench, reply):
+    with stand_in(seen=(seen := []), metrics=lambda: reply(len(seen))) as url:
+        done = bench(url, *SHORT)
+    found = json.loads(done.files["anycard-bench.json"])
+    assert [level.pop("acceptance") for level in found["levels"]] == [None, None]
+    assert "DRAFT" not in done.out and "drafts" not in done.out
+    assert report.summary(found).strip() == done.out.strip()  # As a report from before that key.
 
 
 def test_a_models_name_stays_text(bench):

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -18,6 +18,7 @@ from anycard.secrets import credentials
 SEE_LOG = "See the server's log; `anycard explain` can read it."
 WRONG_SERVER = "Check that the URL is that of an OpenAI-compatible server."
 LONGEST_REASON = 200
+LONGEST_METRICS = 8 << 20  # Bytes. vLLM's take about 60 kB for each engine.
 DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
@@ -80,6 +81,21 @@ class Client:
         return Model(
             name, root if type(root) is str else None, longest if type(longest) is int else None
         )
+
+    def metrics(self) -> str:
+        """The text at /metrics. It is empty on any failure, since many servers have none."""
+        body = b""
+        with (
+            suppress(httpx2.HTTPError),
+            http_client.direct(self._key, min(self._timeout_s, 20)) as http,
+            http.stream("GET", f"{self.url}/metrics") as response,
+        ):
+            for chunk in response.iter_bytes(1 << 16):
+                body += chunk
+                if len(body) > LONGEST_METRICS:
+                    return ""
+            return body.decode(errors="replace") if response.status_code == 200 else ""
+        return ""
 
     def complete(self, model: str, prompt: str | Sequence[int], tokens: int) -> Reply:
         body = {

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from anycard.bench.acceptance import Acceptance
 from anycard.bench.client import Client, Rejected, Reply
 
 # Above the special tokens, and within any real vocabulary.
@@ -101,6 +102,7 @@ class Level:
     output_tokens_per_s: float
     decode_tokens_per_s: float | None
     client_cores: float
+    acceptance: Acceptance | None = None  # None unless the server drafts.
 
 
 def measure(load: Load, streams: int, prompt_tokens: int, output_tokens: int, waves: int) -> Level:

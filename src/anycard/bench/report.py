@@ -23,6 +23,8 @@ HEADS = (
     "DECODE TOK/S",
     "BANDWIDTH",
 )
+DRAFT_HEADS = ("DRAFTS ACCEPTED", "MEAN LENGTH")
+FEW_DRAFT_TOKENS = 200  # With fewer, chance alone can move the rate by 7 points.
 
 
 def build(
@@ -58,8 +60,32 @@ def _cautions(levels: Sequence[Level], ceiling: Ceiling, output_tokens: int) -> 
             "A share above 100% means that a step reads less than counted, as with speculative "
             "decoding or weights that fit the cache, or that the card is another."
         )
+    yield from _drafting_cautions(levels)
     if (cores := max(level.client_cores for level in levels)) > BUSY_CLIENT_CORES:
         yield f"This client used up to {cores:.0%} of a core, so it may be the limit itself."
+
+
+def _drafting_cautions(levels: Sequence[Level]) -> Iterator[str]:
+    drafted = {one.concurrency: one.acceptance.draft_tokens for one in levels if one.acceptance}
+    if not drafted:
+        return
+    yield (
+        "The server drafts. These prompts are random and the replies greedy, so acceptance and "
+        "speed are not those of real text: noise is hard to draft, and a reply that loops is easy. "
+        "Other clients' requests are counted too."
+    )
+    if few := [str(streams) for streams, tokens in drafted.items() if tokens < FEW_DRAFT_TOKENS]:
+        yield (
+            f"At {', '.join(few)} streams it drafted under {FEW_DRAFT_TOKENS} tokens, too few for "
+            "a steady rate. Raise --output-tokens or --waves."
+        )
+
+
+def _draft_cells(level: dict[str, Any]) -> tuple[str | None, str | None]:
+    found = level.get("acceptance")  # Older reports lack the key.
+    if not (found and found["draft_tokens"] and found["mean_length"]):
+        return None, None
+    return f"{found['rate']:.0%}", f"{found['mean_length']:.2f}"
 
 
 def summary(report: dict[str, Any]) -> str:
@@ -73,6 +99,7 @@ def summary(report: dict[str, Any]) -> str:
             f"{report['bandwidth_gb_per_s']:.0f} GB/s {SOURCES[report['bandwidth_source']]}; "
             f"a step reads {report['step_bytes'] / 1e9:.3g} GB of weights"
         )
+    drafts = any(level.get("acceptance") for level in report["levels"])
     rows = [
         (
             level["concurrency"],
@@ -81,10 +108,11 @@ def summary(report: dict[str, Any]) -> str:
             f"{level['output_tokens_per_s']:.1f}",
             level["decode_tokens_per_s"] and f"{level['decode_tokens_per_s']:.1f}",
             level["bandwidth_share"] and f"{level['bandwidth_share']:.0%}",
+            *(_draft_cells(level) if drafts else ()),
         )
         for level in report["levels"]
     ]
-    table = columns(HEADS, rows)
+    table = columns(HEADS + DRAFT_HEADS if drafts else HEADS, rows)
     return "\n".join([*map(printable, lines), "", table, "", *map(printable, report["notes"])])
 
 

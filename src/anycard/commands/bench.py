@@ -4,10 +4,11 @@ import argparse
 import importlib.util
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from anycard.bench import ceiling, kernels, load, placement, report, traffic
+from anycard.bench import acceptance, ceiling, kernels, load, placement, report, traffic
 from anycard.bench.client import Client, Model
 from anycard.errors import AnycardError
 from anycard.hardware import catalog
@@ -161,7 +162,10 @@ def _time_server(args: argparse.Namespace) -> dict[str, Any]:
         say(f"timing {streams} at a time")
         # Engines compile or allocate for a batch size when they first meet it.
         requests.wave(streams, min(prompt, WARM_UP_TOKENS), min(output, WARM_UP_TOKENS))
-        levels.append(load.measure(requests, streams, prompt, output, args.waves))
+        before = acceptance.counts(client)
+        level = load.measure(requests, streams, prompt, output, args.waves)
+        after = acceptance.counts(client) if before else None
+        levels.append(replace(level, acceptance=acceptance.between(before, after)))
     asked = {"prompt_tokens": prompt, "output_tokens": output, "waves": args.waves}
     return report.build(client.url, model.name, asked, limit, levels)
 
