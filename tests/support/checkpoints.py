@@ -187,10 +187,14 @@ def _config(case, config, layouts):
     return config | {"quantization_config": quantization_config(case, layouts)}
 
 
-def generate(case):
-    """The config, the stored tensors and the plain float32 weights."""
-    rng = np.random.default_rng(0)
-    shapes = tensor_shapes(CONFIGS[case.model])
+def generate(case, config=None, shapes=None, seed=0):
+    """The config, the stored tensors and the plain float32 weights.
+
+    `config` and `shapes` replace the model's own, for one that transformers cannot build.
+    """
+    rng = np.random.default_rng(seed)
+    config = config or CONFIGS[case.model]
+    shapes = shapes or tensor_shapes(config)
     layouts, stored, dense = _layouts(case, shapes), {}, {}
     for name, shape in shapes.items():
         module = name.removesuffix(".weight")
@@ -215,7 +219,7 @@ def generate(case):
         stored[name] = torch.tensor(values).bfloat16()
         rounded = layout and not LOAD_TIME_EXCEPTIONS.search(name)
         dense[name] = packers.sym_int4(stored[name]) if rounded else stored[name].float()
-    return _config(case, CONFIGS[case.model], layouts), _stacked(case, stored), dense
+    return _config(case, config, layouts), _stacked(case, stored), dense
 
 
 def _stacked(case, tensors):

@@ -1,7 +1,7 @@
 """Finds the checkpoint's matrices behind each of vLLM's layers."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -91,6 +91,10 @@ class CheckpointLayers:
         for name, module in list(self._by_vllm_name.items()):
             if mapped := mapper.map_name(f"{name}.weight"):
                 self._by_vllm_name[mapped.rpartition(".")[0]] = module
+
+    def add_names(self, vllm_name: Callable[[str], str]) -> None:
+        """As `rename`, for a model whose loader renames modules without a mapper."""
+        self._by_vllm_name |= {vllm_name(module): module for module in self.checkpoint.modules}
 
     def dtypes(self, matrices: Iterable[NamedLayout]) -> dict[str, torch.dtype]:
         return {

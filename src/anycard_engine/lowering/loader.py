@@ -1,10 +1,9 @@
 """vLLM's loader, extended to refuse a model whose weights are missing, unexpected or damaged."""
 
-import hashlib
 import re
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,14 @@ from anycard.plan.model_plan import ModelPlan
 from anycard_engine import compat, refusal
 from anycard_engine.checkpoint import gguf_folder, gguf_weights, values
 from anycard_engine.kernels import vllm_settings
-from anycard_engine.lowering import autotuned, host_embedding, kernel_choice, kernel_registry
+from anycard_engine.lowering import (
+    autotuned,
+    compile_key,
+    drafter,
+    host_embedding,
+    kernel_choice,
+    kernel_registry,
+)
 from anycard_engine.lowering.experts.stacked import StackedExperts
 from anycard_engine.lowering.weight_loaders import Lowered, refuse_missing
 from anycard_engine.selftest import results
@@ -63,18 +69,20 @@ def plan_of(model: nn.Module) -> ModelPlan:
 class AuditedLoader(compat.LoaderHooks, DefaultModelLoader):  # type: ignore[misc]
     _checkpoint_layers: Any = None  # A `CheckpointLayers`, if the quantization config is ours.
     _tensor: str | None = None  # The name of the tensor being loaded, for an error's message.
-    _is_draft = False
+    _drafter: drafter.Drafter | None = None
     _inspection: values.Inspection | None = None
     _files: tuple[str, ...] = ()
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-        self._checkpoint_layers = getattr(vllm_config.quant_config, "checkpoint_layers", None)
-        speculative = vllm_config.speculative_config
-        self._is_draft = bool(speculative and model_config is speculative.draft_model_config)
         with refusal.reported(), self._naming_a_layer_without_a_kernel():
-            model = super().load_model(vllm_config, model_config, prefix)
-        if not self._is_draft:  # A drafter borrows the target's table.
+            draft = self._drafter = drafter.of(vllm_config, model_config, prefix)
+            vllm_config = draft.vllm_config if draft else vllm_config
+            self._checkpoint_layers = getattr(vllm_config.quant_config, "checkpoint_layers", None)
+            with draft.being_built() if draft else nullcontext():
+                model = super().load_model(vllm_config, model_config, prefix)
+        if not draft:  # A drafter borrows the target's table.
             host_embedding.offload(model)
+        described = None
         if lowered_layers(model):
             plan = plan_of(model)
             self._report(plan)
@@ -82,7 +90,8 @@ class AuditedLoader(compat.LoaderHooks, DefaultModelLoader):  # type: ignore[mis
                 logger.warning_once(warning)
             is_compiled = vllm_config.compilation_config.mode != CompilationMode.NONE
             settings = kernel_registry.prepare_model(model, plan, is_compiled)
-            self._key_compile_cache(vllm_config, model, f"{plan.to_json()} {settings}")
+            described = f"{plan.to_json()} {settings}"
+        compile_key.add(vllm_config, model, described, is_draft=bool(draft))
         return model
 
     @contextmanager
@@ -100,20 +109,10 @@ class AuditedLoader(compat.LoaderHooks, DefaultModelLoader):  # type: ignore[mis
                 "Run `anycard check` on it: it may be damaged, or in another format.",
             ) from error
 
-    def _key_compile_cache(self, vllm_config: Any, model: nn.Module, plan: str) -> None:
-        """vLLM's cache is keyed by `additional_config`, and knows nothing else of our plan.
-
-        An inner model, such as Mistral3's language model, compiles under its own copy of the config.
-        """
-        key = "anycard_draft_plan" if self._is_draft else "anycard_plan"
-        digest = hashlib.sha256(plan.encode()).hexdigest()
-        for config in (vllm_config, *(vars(inner).get("vllm_config") for inner in model.modules())):
-            if isinstance(additional := getattr(config, "additional_config", None), dict):
-                additional[key] = digest
-
     def _report(self, plan: ModelPlan) -> None:
         text = table.render(table.rows(plan.layers))
-        logger.info_once("Quantized layers on this rank:\n%s", text)
+        whose = " of the drafter" if self._drafter else ""
+        logger.info_once("Quantized layers%s on this rank:\n%s", whose, text)
         # A fallback needs no warning if the autotuner has found it to be the fastest.
         untimed = [
             layer
@@ -171,6 +170,8 @@ class AuditedLoader(compat.LoaderHooks, DefaultModelLoader):  # type: ignore[mis
             is_stocks_group_index = suffix == Gptq.group_index and matrix not in ours
             if name in tied or (is_stocks_group_index and drops_group_indexes):
                 continue
+            if self._drafter and self._drafter.skips(name):
+                continue
             if self._inspection:
                 self._inspection.look_at(name, tensor)
                 if stacked.takes(name):
@@ -213,10 +214,18 @@ class AuditedLoader(compat.LoaderHooks, DefaultModelLoader):  # type: ignore[mis
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
         layers = lowered_layers(model)
-        # A draft model borrows its embedding and head after it has loaded.
-        is_audited = bool(layers) and not self._is_draft
+        is_partial = bool(self._drafter and not self._drafter.is_whole_model)
+        is_audited = bool(layers) and not is_partial
         # Fill these with NaN first: any NaN that is left marks a part that nothing wrote.
         marked = dict(_sixteen_bit_parameters(model)) if is_audited else {}
+        if is_partial:
+            # A drafter with a hole only slows the server, so nobody would notice. Only its linear
+            # layers are checked, since it may be given its target's embedding and head later.
+            marked = {
+                name: param
+                for name, param in _sixteen_bit_parameters(model)
+                if isinstance(model.get_submodule(name.rpartition(".")[0]), LinearBase)
+            }
         for param in marked.values():
             param.data.fill_(torch.nan)
         if layers:

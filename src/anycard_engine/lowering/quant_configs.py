@@ -30,6 +30,7 @@ from anycard.checkpoint.formats import registry
 from anycard.errors import AnycardError
 from anycard_engine import compat
 from anycard_engine.checkpoint import preflight
+from anycard_engine.lowering import drafter
 from anycard_engine.lowering.checkpoint_layers import CheckpointLayers, local_experts
 from anycard_engine.lowering.experts.choice import method_for
 from anycard_engine.lowering.linear import LoweredLinearMethod
@@ -86,6 +87,15 @@ class LoweringConfig:
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
         """vLLM names the checkpoint here, so this is where we read its headers."""
+        # A drafter makes a config for each of its layers, and all must share what they learn.
+        draft = drafter.building.get()
+        shared = draft.checkpoint_layers if draft else None
+        self.checkpoint_layers = shared or self._read_layers(model_name, hf_config, revision)
+        self.stock.maybe_update_config(self, model_name, hf_config, revision)
+
+    def _read_layers(
+        self, model_name: str, hf_config: Any, revision: str | None
+    ) -> CheckpointLayers:
         found = preflight.tensors_of(model_name, revision)
         if not found and not Path(model_name).is_dir():  # vLLM has other ways to reach a hub.
             metadata = get_safetensors_params_metadata(model_name, revision=revision)
@@ -97,8 +107,7 @@ class LoweringConfig:
             )
         architectures = getattr(hf_config, "architectures", None) or ()
         leaves_floats = quant_config.reads_own_scales(architectures)
-        self.checkpoint_layers = CheckpointLayers(self.settings, found, leaves_floats)
-        self.stock.maybe_update_config(self, model_name, hf_config, revision)
+        return CheckpointLayers(self.settings, found, leaves_floats)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self.checkpoint_layers.rename(hf_to_vllm_mapper)
@@ -116,8 +125,12 @@ class LoweringConfig:
             self.checkpoint_layers.leave_floats()
         # For a head or for experts, None makes vLLM use its own 16-bit method.
         plain = UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+        draft = drafter.building.get()
+        name = draft.own_name(prefix) if draft else prefix
         if isinstance(layer, LinearBase | ParallelLMHead):
-            name = prefix if isinstance(layer, LinearBase) else (prefix or "lm_head")
+            if draft and draft.is_discarded(layer, name):
+                return plain
+            name = name if isinstance(layer, LinearBase) else (name or "lm_head")
             if matrices := self.checkpoint_layers.linear(layer, name, self.packed_modules_mapping):
                 if not any(stored.quantized for _, stored in matrices):
                     return plain
@@ -128,7 +141,7 @@ class LoweringConfig:
             if is_head and self.checkpoint_layers.lacks_head:
                 return plain
         elif isinstance(layer, RoutedExperts):
-            if experts := self.checkpoint_layers.experts(layer, prefix):
+            if experts := self.checkpoint_layers.experts(layer, name):
                 matrices = [matrix for expert in experts.values() for matrix in expert.values()]
                 if not any(stored.quantized for _, stored in matrices):
                     return plain
@@ -140,6 +153,8 @@ class LoweringConfig:
                 return method_for(layer, local, self.checkpoint_layers.dtypes(matrices))
         else:
             return self.stock.get_quant_method(self, layer, prefix)
+        if draft and draft.is_plain(name):
+            return plain
         self.checkpoint_layers.last_left_to_stock = prefix
         # A config built from placeholders must not build a layer, so the layer stays in 16 bits.
         # If it is in fact quantized, nothing takes its tensors, and the load stops with an error.
