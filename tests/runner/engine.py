@@ -73,7 +73,7 @@ def _sample_again(llm, reference, prompt):
     }
 
 
-def _drafts(llm):
+def drafts(llm):
     """How many tokens were drafted, and how many of them were accepted."""
     counts = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
     return [counts.get(f"vllm:spec_decode_num_{kind}_tokens") for kind in ("draft", "accepted")]
@@ -98,7 +98,7 @@ def serve(folder, run):
             "tokens": [list(output.outputs[0].token_ids) for output in outputs],
             "right_tokens": [answer for _, answer in examples],
             "error": max(map(reference.error, outputs)),
-            "drafts": _drafts(llm),
+            "drafts": drafts(llm),
         }
         if run.samples:
             result["sampled"] = _sample_again(llm, reference, examples[-1][0])

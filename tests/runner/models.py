@@ -31,6 +31,9 @@ HYBRID = models.TINY | {
 HYBRIDS = {
     "hybrid": HYBRID,
     "hybrid with MTP": HYBRID | {"mtp_num_hidden_layers": 1},
+    # A block's keys and values must take as much room as one state. Here 64 tokens, the least, do.
+    "hybrid with short blocks": HYBRID
+    | {"mtp_num_hidden_layers": 1, "linear_num_value_heads": 1, "num_key_value_heads": 2},
     "hybrid moe": HYBRID
     | {"model_type": "qwen3_5_moe_text", "architectures": ["Qwen3_5MoeForCausalLM"]}
     | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
@@ -60,28 +63,28 @@ def generate(case):
                 put(name, values - 3)  # The state then remembers a whole prompt.
     if "mtp_num_hidden_layers" in config:
         put("model.embed_tokens.weight", dense["model.embed_tokens.weight"] * 4)
-        stored |= _draft_layer(config, dense)
+        stored |= _draft_layer(config, stored)
     return config, stored, dense
 
 
-def _draft_layer(config, dense):
-    """A 16-bit copy of the last layer that sees the newest token alone.
+def _draft_layer(config, stored):
+    """A copy of the last layer, quantized as it is, that sees the newest token alone.
 
     With large embeddings that token often settles the next, so some drafts are right and some wrong.
     """
     last, width = f"model.layers.{config['num_hidden_layers'] - 1}.", config["hidden_size"]
     tensors = {
-        name.replace(last, "mtp.layers.0."): values
-        for name, values in dense.items()
+        name.replace(last, "mtp.layers.0."): values.clone()
+        for name, values in stored.items()
         if name.startswith(last)
     }
-    tensors |= {
+    plain = {
         "mtp.fc.weight": 4 * torch.eye(width, 2 * width),
-        "mtp.norm.weight": dense["model.norm.weight"],
+        "mtp.norm.weight": stored["model.norm.weight"].clone(),
         "mtp.pre_fc_norm_embedding.weight": torch.zeros(width),
         "mtp.pre_fc_norm_hidden.weight": torch.zeros(width),
     }
-    return {name: values.bfloat16() for name, values in tensors.items()}
+    return tensors | {name: values.bfloat16() for name, values in plain.items()}
 
 
 def save_adapter(folder, dense):

@@ -61,6 +61,24 @@ class Reference:
             if len(tokens) == prompt_length + answer_length:
                 return tokens[:prompt_length], tokens[prompt_length:]
 
+    def turn(self, history, message_length, answer_length):
+        """The next prompt of a conversation, and its greedy answer, with no close choice of a token.
+
+        The message ends with an earlier token, so the answer tends to repeat what followed that.
+        """
+        while True:
+            message = [self._draw() for _ in range(message_length)]
+            if history:
+                message[-1] = history[-2 - self._draw() % (answer_length - 2)]
+            tokens = history + message
+            for _ in range(answer_length):
+                best = self.logprobs(tokens)[-1].topk(2)
+                if best.values[0] - best.values[1] < self._token_margin:
+                    break
+                tokens.append(best.indices[0].item())
+            else:
+                return tokens[:-answer_length], tokens[-answer_length:]
+
     def error(self, output):
         """The worst of one request's log-probabilities, in nats. A NaN counts as infinite."""
         prompt, answer = output.prompt_token_ids, output.outputs[0]

@@ -4,9 +4,13 @@ from functools import cache
 
 import pytest
 
-from runner import engine
+from runner import conversations, engine, faults, pairs
+from runner.conversations import MTP, NGRAM, Talk
 from runner.runs import FEATURES
 from support import jobs
+from support.cases import CT
+from support.checkpoints import Case
+from support.draft_pairs import Pair
 
 
 @cache
@@ -44,3 +48,55 @@ def test_some_drafts_are_accepted_and_some_are_not():
 
 def test_dynamo_traces_the_lowered_model():
     assert result_of("sm_86", "compiled")["graphs"] > 0
+
+
+TALKS = [
+    Talk("sm_86", "no drafting", None),
+    Talk("sm_86", "n-grams", NGRAM, (faults.rejected_drafts_stay_in_the_state,)),
+    Talk("sm_86", "MTP, 3 tokens", MTP | {"num_speculative_tokens": 3}, (faults.wrong_scales_in_the_drafter,)),
+    Talk("gfx1100", "MTP", MTP),
+    Talk("bmg", "MTP", MTP),
+]  # fmt: skip
+UNDRAFTED, WITH_NGRAMS, WITH_MTP = TALKS[:3]
+
+
+@cache
+def talked(card):
+    own = [talk for talk in TALKS if talk.card == card]
+    results = jobs.run([(conversations.hold, (talk,)) for talk in own], card)
+    return dict(zip(map(str, own), results, strict=True))
+
+
+def talk_result(talk):
+    return talked(talk.card)[str(talk)]
+
+
+@pytest.mark.parametrize("talk", TALKS, ids=str)
+def test_drafting_changes_no_token_of_a_hybrids_cached_conversations(talk):
+    conversations.assert_right(talk, talk_result(talk))
+    with_it, without = (talk_result(one)["turns"] for one in (talk, UNDRAFTED))
+    assert [turn["tokens"] for turn in with_it] == [turn["tokens"] for turn in without]
+
+
+def test_a_rejected_ngram_that_stays_in_the_state_is_caught():
+    (faulty,) = talk_result(WITH_NGRAMS)["with_fault"].values()
+    assert faulty["error"] > 5 * conversations.TOLERANCE
+
+
+def test_a_wrong_drafter_shows_only_in_its_acceptance():
+    result = talk_result(WITH_MTP)
+    (faulty,), sound = result["with_fault"].values(), result["turns"][-1]
+    assert faulty["tokens"] == faulty["right_tokens"]
+    assert faulty["accepted"] < sound["accepted"]
+
+
+@pytest.mark.parametrize("method", ["eagle", "eagle3", "dflash", "draft_model"])
+def test_a_quantized_drafter_changes_no_token(method):
+    pair = Pair(method, Case("gptq", "llama", head=True), Case(CT, "llama", head=True))
+    (result,) = jobs.run([(pairs.serve, (pair,))], "sm_86")
+    assert "failed" not in result, result["traceback"]
+    assert result["tokens"] == result["right_tokens"]
+    drafted, accepted = result["drafts"]
+    assert drafted > 0
+    if method == "draft_model":  # It holds the target's own weights, in another format.
+        assert accepted == drafted

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from runner import engine
+from runner import conversations, engine, faults
 from runner.runs import RUNS
 from support import jobs
 
@@ -50,3 +50,21 @@ def test_the_gpu_runner_and_the_cards_kernels_ran(run, result):
 @pytest.mark.parametrize("run", [run for run in RUNS if run.fault], ids=str)
 def test_a_planted_fault_is_caught(run, result):
     assert result["error_with_fault"] > 5 * run.tolerance
+
+
+ROLLBACK_FAULTS = (faults.rejected_drafts_stay_in_the_state, faults.accepted_drafts_leave_the_state)
+WITH_MTP = conversations.Talk("sm_86", "MTP", conversations.MTP, ROLLBACK_FAULTS)
+
+
+@pytest.fixture(scope="module")
+def with_mtp():
+    return jobs.run([(conversations.hold, (WITH_MTP,))], WITH_MTP.card)[0]
+
+
+def test_mtp_changes_no_token_of_a_hybrids_cached_conversations(with_mtp):
+    conversations.assert_right(WITH_MTP, with_mtp)
+
+
+@pytest.mark.parametrize("fault", ROLLBACK_FAULTS)
+def test_a_state_that_is_rolled_back_wrongly_is_caught(with_mtp, fault):
+    assert with_mtp["with_fault"][fault]["error"] > 5 * conversations.TOLERANCE
