@@ -10,6 +10,7 @@ from transformers.models.llama import modeling_llama
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from anycard_engine.kernels import packed
 from anycard_engine.lowering import cpu_step
@@ -101,3 +102,30 @@ def test_only_the_layer_gets_our_rotary_embedding(dtype):
         torch.testing.assert_close(layer(*given)[0], before, atol=0.02, rtol=0)
     assert layer.forward.__func__.__globals__[cpu_step.ROTARY] is cpu_step.rotary_like(theirs)
     assert modeling_llama.apply_rotary_pos_emb is theirs
+
+
+def plain_layer(weight):
+    layer = nn.Module()
+    layer.weight, layer.quant_method = nn.Parameter(weight), UnquantizedLinearMethod()
+    layer.cpu_linear = nn.functional.linear
+    return layer
+
+
+def test_only_sixteen_bit_layers_that_are_left_to_torch_get_our_matmul(dtype):
+    weight, x, bias = (torch.randn(shape).to(dtype) for shape in ((40, 64), (2, 5, 64), (40,)))
+    left, odd, in_onednn = map(plain_layer, (weight, weight[:, :50].contiguous(), torch.empty(0)))
+    cpu_step.replace_torchs_matmul(nn.Sequential(left, odd, in_onednn))
+    assert odd.cpu_linear is in_onednn.cpu_linear is nn.functional.linear
+    assert (left.cpu_linear is nn.functional.linear) == (dtype == torch.float32)
+    right = nn.functional.linear(x.float(), weight.float(), bias.float())
+    torch.testing.assert_close(
+        left.cpu_linear(x, weight, bias).float(), right, rtol=0.01, atol=0.07
+    )
+
+
+def test_a_drafter_leaves_its_targets_layers_alone(dtype):
+    own, borrowed = RMSNorm(64, dtype=dtype), RMSNorm(64, dtype=dtype)
+    before = own._forward_method, borrowed._forward_method
+    cpu_step.use_our_kernels(nn.Sequential(own, borrowed), is_compiled=False, borrowed={borrowed})
+    assert own._forward_method != before[0]
+    assert borrowed._forward_method == before[1]

@@ -1,9 +1,9 @@
-"""On a CPU, moves the LM head, RMSNorm, SwiGLU and the rotary embedding onto our kernels.
+"""On a CPU, moves 16-bit matrices, RMSNorm, SwiGLU and the rotary embedding onto our kernels.
 
 A layer is changed only if it is exactly the one that we know. Any other keeps its own code.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cache
 from types import FunctionType, MethodType
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
@@ -24,10 +25,17 @@ ROTARY = "apply_rotary_pos_emb"  # Each of Transformers' models has a function o
 Rotary = Callable[..., tuple[Tensor, Tensor]]
 
 
-def use_our_kernels(model: nn.Module, is_compiled: bool) -> None:
-    """If the model is compiled, only the head is changed, as the compiler fuses the rest itself."""
+def use_our_kernels(
+    model: nn.Module, is_compiled: bool, borrowed: Container[nn.Module] = ()
+) -> None:
+    """If the model is compiled, only the head is changed, as the compiler fuses the rest itself.
+
+    A drafter's `borrowed` layers are its target's, and stay as they are.
+    """
     packed.library()
     for layer in model.modules():
+        if layer in borrowed:
+            continue
         if isinstance(layer, VocabParallelEmbedding):  # Some models use it as their head too.
             _swap_head(layer)
         elif is_compiled:
@@ -40,6 +48,31 @@ def use_our_kernels(model: nn.Module, is_compiled: bool) -> None:
             _swap_rotary(layer)
 
 
+def replace_torchs_matmul(model: nn.Module) -> None:
+    """Moves the 16-bit layers that vLLM has left to torch onto our kernel, and then the head too.
+
+    That happens without AVX-512. Torch then takes as long for each token of a batch as for one
+    token alone, so neither a batch nor a draft would save any time.
+    """
+    linears = [layer for layer in model.modules() if _is_left_to_torch(layer)]
+    if not linears:
+        return
+    for layer in linears:
+        _swap_matmul(layer)
+    for layer in model.modules():
+        if isinstance(layer, VocabParallelEmbedding):
+            _swap_head(layer)
+
+
+def _is_left_to_torch(layer: Any) -> bool:
+    """Each of vLLM's own kernels for a CPU takes a copy of the weight, and empties the layer's."""
+    is_plain = isinstance(vars(layer).get("quant_method"), UnquantizedLinearMethod)
+    if not (is_plain and "cpu_linear" in vars(layer)):
+        return False
+    weight = layer.weight
+    return bool(weight.dim() == 2 and weight.numel() and weight.itemsize == 2 and weight.is_cpu)
+
+
 def _runs_as(layer: nn.Module, kind: Any) -> bool:
     """Whether the layer computes what `kind` does, and not some subclass's variant."""
     methods = ("forward_native", "forward_cpu")
@@ -48,8 +81,11 @@ def _runs_as(layer: nn.Module, kind: Any) -> bool:
 
 def _swap_head(layer: Any) -> None:
     """Our kernel reads the weights where they lie, so a tied head needs no copy of its own."""
-    if not isinstance(layer.quant_method, UnquantizedEmbeddingMethod):
-        return
+    if isinstance(layer.quant_method, UnquantizedEmbeddingMethod):
+        _swap_matmul(layer)
+
+
+def _swap_matmul(layer: Any) -> None:
     if matrix := packed.Matrix.plain(layer.weight.data):
         linear = packed.Linear([matrix])
         layer.cpu_linear = lambda x, _, bias: linear(x) if bias is None else linear(x).add_(bias)

@@ -29,6 +29,7 @@ from anycard_engine.kernels import vllm_settings
 from anycard_engine.lowering import (
     autotuned,
     compile_key,
+    cpu_step,
     drafter,
     host_embedding,
     kernel_choice,
@@ -80,6 +81,8 @@ class AuditedLoader(compat.LoaderHooks, DefaultModelLoader):  # type: ignore[mis
             self._checkpoint_layers = getattr(vllm_config.quant_config, "checkpoint_layers", None)
             with draft.being_built() if draft else nullcontext():
                 model = super().load_model(vllm_config, model_config, prefix)
+            if vllm_config.compilation_config.mode == CompilationMode.NONE:
+                cpu_step.replace_torchs_matmul(model)
         if not draft:  # A drafter borrows the target's table.
             host_embedding.offload(model)
         described = None
