@@ -48,6 +48,13 @@ def is_building_a_draft() -> bool:
     return bool(backends.model_tag != "backbone")
 
 
+def cpu_delta_rule_step(**arguments: Any) -> Any:
+    """The CPU's kernel that moves a gated delta net on by one token for each request."""
+    from vllm import _cpu_ops
+
+    return _cpu_ops.fused_sigmoid_gating_delta_rule_update_cpu(**arguments)
+
+
 def assumed_rocm_architecture() -> str:
     """The architecture, such as gfx1100, for which vLLM chooses kernels in this process."""
     from vllm.platforms.rocm import _GCN_ARCH

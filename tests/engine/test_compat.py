@@ -23,6 +23,7 @@ HOMES = {
     "vllm/transformers_utils/config.py": "_CONFIG_REGISTRY",
     "vllm/config/model.py": "_FLOAT16_NOT_SUPPORTED_MODELS",
     "vllm/config/parallel.py": "_api_process_count",
+    "vllm/_cpu_ops.py": "fused_sigmoid_gating_delta_rule_update_cpu",
     "vllm/platforms/interface.py": "_enum",
     "vllm/platforms/rocm.py": "_GCN_ARCH",
     "vllm/entrypoints/launchers/launcher.py": "_accept _readable _ACCEPT_DEFER_CHECKS _connecting "
@@ -64,7 +65,7 @@ def test_a_borrowed_name_is_still_defined(name):
 
 def test_the_list_has_every_name_that_compat_borrows():
     used, defined = private_names(Path(compat.__file__))
-    assert used | defined == {*filter(is_private, BORROWED), "_utils"}
+    assert used | defined == {*filter(is_private, BORROWED), "_utils", "_cpu_ops"}
 
 
 def test_an_overridden_method_keeps_its_parameters():

@@ -1,0 +1,1 @@
+"""Speculative decoding for the CPU's model runner, which has no Triton."""
