@@ -12,7 +12,7 @@ DEV := bin=$$(scripts/venv.sh host dev) && PYTHONPATH=src "$$bin/python"
 ENGINE := $(ANYCARD) python --with-tests
 
 .PHONY: help serve build image test test-quick test-engine test-plugin test-formats test-runner test-system \
-	test-runner-features test-images test-producers test-tasks bench bench-accuracy bench-loading bench-tools soak lint generate catalogue lock patches-check patches-open patches-export patches-try
+	test-runner-features test-images test-producers test-tasks bench bench-accuracy bench-loading bench-speculation bench-tools soak lint generate catalogue lock patches-check patches-open patches-export patches-try
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 17
@@ -88,6 +88,9 @@ bench-accuracy: ## Compare SmolLM2's perplexity on each CPU path with its weight
 bench-loading: ## Compare the loads of AWQ and GPTQ, and time the checks of a load's values
 	@$(ENGINE) benchmarks/loading.py && echo
 	@$(ENGINE) benchmarks/value_checks.py
+
+bench-speculation: ## Time SmolLM2-1.7B's edits with and without n-gram drafting: [BENCH=--help]
+	@bin=$$(scripts/venv.sh host) && PYTHONPATH=src:benchmarks exec "$$bin/python" benchmarks/speculation.py
 
 bench-tools: ## Measure `check` and `explain`: time, memory, and error against real cards' logs
 	@export PYTHONPATH=src:tests && python=$$(scripts/venv.sh host)/python && \

@@ -63,9 +63,10 @@ class Served:
                 process_group=0,
                 preexec_fn=lambda: libc.prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
             )
+        self.client = Client(f"http://{HOST}:{port}")
         try:
-            self._load = self._wait_until_ready(Client(f"http://{HOST}:{port}"))
-            with self._turn():
+            self._load = self._wait_until_ready(self.client)
+            with self.turn():
                 self.start_s = time.perf_counter() - started
                 for measure in self.measures:  # Kernels allocate or compile for each new size.
                     self._load.wave(measure.streams, measure.prompt_tokens, 3)
@@ -86,7 +87,7 @@ class Served:
             self._process.wait()
 
     def rate(self, measure: Measure) -> float:
-        with self._turn():
+        with self.turn():
             wave = self._load.wave(measure.streams, measure.prompt_tokens, measure.steps + 1)
         counts = {(reply.prompt_tokens, reply.arrivals[-1].tokens) for reply in wave}
         if counts != {(measure.prompt_tokens, measure.steps + 1)}:
@@ -121,7 +122,8 @@ class Served:
         raise self._failure("did not start")
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def turn(self) -> Iterator[None]:
+        """Lets the server run, and freezes it again afterwards."""
         self._signal(signal.SIGCONT)
         try:
             self._load.wave(1, 1, 1)  # Timers that fell due during the freeze fire now.
