@@ -110,7 +110,7 @@ def _sampling_settings():
         "penalties": {"frequency_penalty": 0.3, "presence_penalty": 0.5, "repetition_penalty": 1.2},
         "stop string": drawn | {"stop": "w12 w11", "min_tokens": 15},
         "stop token": drawn | {"stop_token_ids": [12], "min_tokens": 20},
-        "grammar": drawn | {"structured_outputs": grammar, "allowed_token_ids": None},
+        "grammar": drawn | {"structured_outputs": grammar, "allowed_token_ids": [*FEW, 20]},
     }
 
 
