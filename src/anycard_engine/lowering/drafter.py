@@ -92,11 +92,11 @@ class Drafter:
             if self._speculative.target_parallel_config.pipeline_parallel_size > 1:
                 kinds.remove("embedding")  # The target's is on another rank.
         elif self._speculative.method in EAGLE_LIKE and self._headers:
-            kinds = {
-                kind
-                for leaf, kind in borrowed.KINDS.items()
-                if leaf != "head" and not any(leaf in name for name in self._headers)
-            }
+            parts = {part for name in self._headers for part in name.split(".")}
+            if parts.isdisjoint(names.EMBEDDINGS):
+                kinds.add("embedding")
+            if parts.isdisjoint(names.HEADS):
+                kinds.add("head")
         if self._speculative.draft_lm_head_quantization:
             kinds.discard("head")
         return kinds
