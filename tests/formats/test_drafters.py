@@ -28,6 +28,10 @@ if os.environ.get("THOROUGH") == "1":
     PAIRS |= {
         "MTP, plain": Pair("mtp", Case("auto-round", "qwen3_5"), "plain"),
         "MTP, plain, on FP8": Pair("mtp", Case("fp8-block", "qwen3_5_moe"), "stacked"),
+        "MTP, with a tower": Pair("mtp", Case(CT, "qwen3_5 with a tower", head=True)),
+        "MTP, plain, with a tower": Pair(
+            "mtp", Case("awq", "qwen3_5 with a tower", ASYMMETRIC), "plain"
+        ),
         "MTP, tied": Pair("mtp", Case(CT, "qwen3_5 tied")),
         "MTP, nothing quantized": Pair("mtp", Case("plain", "qwen3_5"), "plain"),
         "MTP, experts": Pair("mtp", Case(CT, "qwen3_5_moe")),

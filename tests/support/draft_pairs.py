@@ -20,6 +20,8 @@ _DELTA_NET = TINY | {
 }
 _ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
 _QWEN_EXPERTS = _ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": 128}
+_TOWER = {"depth": 1, "hidden_size": 128, "intermediate_size": 128, "num_heads": 2}
+_TOWER |= {"out_hidden_size": TINY["hidden_size"], "deepstack_visual_indexes": []}
 _NEXT_N = {"num_nextn_predict_layers": 1}
 
 
@@ -32,6 +34,8 @@ WITH_MTP = {
     "qwen3_5 tied": _DELTA_NET
     | _named("qwen3_5_text", "Qwen3_5ForCausalLM")
     | {"tie_word_embeddings": True},
+    "qwen3_5 with a tower": _named("qwen3_5", "Qwen3_5ForConditionalGeneration")
+    | {"text_config": _DELTA_NET, "vision_config": _TOWER, "tie_word_embeddings": False},
     "qwen3_5_moe": _DELTA_NET | _named("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM") | _QWEN_EXPERTS,
     "qwen3_next": _DELTA_NET | _named("qwen3_next", "Qwen3NextForCausalLM") | _QWEN_EXPERTS,
     "deepseek": CONFIGS["mla"] | _NEXT_N,
@@ -58,7 +62,8 @@ class Pair:
 
 def _layer(config, number, name):
     """The shapes of one of `config`'s layers, under another name."""
-    own = f"model.layers.{number}."
+    root = "model.language_model" if "text_config" in config else "model"
+    own = f"{root}.layers.{number}."
     shapes = checkpoints.tensor_shapes(config).items()
     return {key.replace(own, f"{name}."): shape for key, shape in shapes if key.startswith(own)}
 
@@ -73,7 +78,7 @@ def _renamed(tensors, pattern, new):
 
 def _with_mtp(pair):
     config = WITH_MTP[pair.target.model]
-    if "mtp_num_hidden_layers" in config:
+    if "num_nextn_predict_layers" not in config:
         root = "mtp"
         shapes = _layer(config, LAYERS - 1, "mtp.layers.0")
         shapes |= _vectors(root, "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")

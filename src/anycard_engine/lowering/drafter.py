@@ -54,9 +54,13 @@ class Drafter:
         self._target_layers: int = target.get_total_num_hidden_layers()
         self._prefix = f"{prefix}." if prefix else ""
         self.is_separate = self._own.model not in (target.model, target.model_weights)
-        self.is_whole_model = vllm_config.model_config is self._own
+        self.is_whole_model: bool = self._speculative.method == "draft_model"
+        # Other drafters may have optional layers, which their checkpoints rightly leave empty.
+        self.fills_every_linear_layer = (
+            self._speculative.method in EAGLE_LIKE or self._own.architecture in ALWAYS_BORROW
+        )
         self.vllm_config = vllm_config
-        if self.is_separate and not self.is_whole_model:
+        if self.is_separate and vllm_config.model_config is not self._own:
             # Some drafters take the quantization from here, where vLLM leaves the target's.
             self.vllm_config = copy.copy(vllm_config)
             self.vllm_config.quant_config = VllmConfig.get_quantization_config(

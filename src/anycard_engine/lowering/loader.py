@@ -221,7 +221,7 @@ class AuditedLoader(compat.LoaderHooks, DefaultModelLoader):  # type: ignore[mis
         is_audited = bool(layers) and not is_partial
         # Fill these with NaN first: any NaN that is left marks a part that nothing wrote.
         marked = dict(_sixteen_bit_parameters(model)) if is_audited else {}
-        if is_partial:
+        if self._drafter and self._drafter.fills_every_linear_layer:
             # A drafter with a hole only slows the server, so nobody would notice. Only its linear
             # layers are checked, since it may be given its target's embedding and head later.
             marked = {
