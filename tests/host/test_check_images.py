@@ -12,7 +12,7 @@ from anycard.hardware import catalog
 CARD = catalog.gpu_named("rtx-3090")
 TOWER = {"hidden_size": 1152, "intermediate_size": 4304, "patch_size": 16}
 TEXT = {"hidden_size": 5120, "vocab_size": 248320, "max_position_embeddings": 262144}
-PATCH_VALUES = 2 * 4304 + 8 * 1152
+PATCH_VALUES = 2 * 4304 + images.HIDDEN_COPIES * 1152
 
 
 def config(model_type, text=None, **tower):

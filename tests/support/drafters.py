@@ -16,6 +16,7 @@ def qwen_mtp(config):
     """The tensors that Qwen3.5 stores beside the model."""
     hidden = config["hidden_size"]
     attention = config | {"layer_types": ["full_attention"], "attn_output_gate": True}
+    attention["model_type"] = "qwen3_5_text"
     found = _layer(attention, "mtp.layers.0.") | {"mtp.fc.weight": (hidden, 2 * hidden)}
     norms = ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
     return found | {f"mtp.{norm}.weight": (hidden,) for norm in norms}

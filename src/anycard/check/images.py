@@ -15,6 +15,9 @@ LIMITS, PROCESSOR = "limit-mm-per-prompt", "mm-processor-kwargs"
 MEGAPIXEL = 1 << 20
 USUAL_COUNT = 999  # vLLM's limit for a modality that --limit-mm-per-prompt does not name.
 MOST_PATCHES = 65536  # Of a batch, for a tower whose processor we do not know.
+# A tower's peak is its MLP's two wide tensors, and some as wide as its hidden size. This is the
+# smallest number of those that covers the peaks logged for Qwen3.5's tower, on one card and on two.
+HIDDEN_COPIES = 7
 TAKES_NO_VIDEO = ("gemma3", "gemma3n", "idefics3", "llama4", "llava", "mistral3", "smolvlm")
 UNSPLIT_TOWERS = ("gemma4", "gemma3n")  # vLLM runs transformers' own modules for these.
 
@@ -97,7 +100,7 @@ def peak(config: Config, settings: Settings) -> Peak:
     # Qwen3-VL's tower also hands over the features of some of its inner layers.
     levels = section(config.whole, "vision_config").get("deepstack_visual_indexes")
     width = config.hidden * (1 + (len(levels) if isinstance(levels, list) else 0))
-    return Peak(count * item.patches * (2 * inner + 8 * hidden), cached * width)
+    return Peak(count * item.patches * (2 * inner + HIDDEN_COPIES * hidden), cached * width)
 
 
 def with_default_batch(config: Config, settings: Settings) -> Settings:

@@ -19,9 +19,11 @@ MARGIN_OF_ACTIVATIONS = 0.75
 CONTEXT = GIB // 2  # The driver's context, which --gpu-memory-utilization does not count.
 WORKSPACES = GIB // 4
 GRAPHS = GIB // 2  # With every batch size up to LARGEST_GRAPH.
-FEW_GRAPHS = GIB // 8
-COLLECTIVES = GIB // 4
 CPU_PROCESS = 3 * GIB // 2
+# These follow logs of two cards with two requests. Their graphs took 0.09 and 0.14 GiB, and all that
+# was neither weights nor a drafter's buffers took at most 0.41 GiB, WORKSPACES included.
+FEW_GRAPHS = GIB // 8
+COLLECTIVES = 3 * GIB // 16
 LARGEST_GRAPH = 512
 # A step holds logits in 16 bits, in 32, and one more copy for sampling.
 LOGIT_BYTES = 10
