@@ -118,6 +118,8 @@ def _cases():
     for name, target, drafter, format in (
         ("eagle", DENSE, drafters.eagle(DENSE), None),
         ("eagle3", DENSE, drafters.eagle3(DENSE), None),
+        ("eagle, 4 bits", DENSE, drafters.eagle(DENSE), "w4a16"),
+        ("dflash, 4 bits", DENSE, drafters.dflash(DENSE), "gptq"),
         ("eagle3, hybrid", HYBRID, drafters.eagle3(HYBRID), None),
         ("dflash", DENSE, drafters.dflash(DENSE), None),
         ("dflash, windowed", HYBRID, drafters.dflash(HYBRID, **SLIDING), None),

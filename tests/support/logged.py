@@ -169,7 +169,7 @@ ROWS = [
 CLUB = "https://github.com/noonghunna/club-3090"
 TWO_LONG = {"kv-cache-dtype": "fp8", "max-num-seqs": 2, "max-num-batched-tokens": 8192}
 MTP = {"speculative-config": json.dumps({"method": "mtp", "num_speculative_tokens": 3})}
-# HIDDEN_COPIES, FEW_GRAPHS and COLLECTIVES in `anycard.check` were chosen from these logs.
+# HIDDEN_COPIES, FEW_GRAPHS, COLLECTIVES and VISIBLE in `anycard.check` were taken from these logs.
 FITTED = [
     # The same launch held 270,930 tokens, by models/qwen3.8-27b/vllm/compose/dual/fp8/mtp.yml there.
     Row("Qwen3.8-27B FP8", "rtx-3090", 2, None, 0.92, 262144, (4.76,), TWO_LONG | MTP,

@@ -9,8 +9,9 @@ from anycard.hardware import catalog
 
 GIB = 1 << 30
 DEFAULT_UTILIZATION = 0.92
-# The share of the advertised memory that the driver reports: 23.6 of 24 GiB, 31.9 of 32, and 30.3 of 32.
-VISIBLE = {"cuda": 0.98, "rocm": 0.995, "xpu": 0.947, "cpu": 1.0}
+# The share of the advertised memory that the driver reports: 23.56 of 24 GiB and 31.4 of 32 on
+# NVIDIA's cards, 31.9 of 32 on AMD's, and 30.3 of 32 on Intel's.
+VISIBLE = {"cuda": 0.981, "rocm": 0.995, "xpu": 0.947, "cpu": 1.0}
 AFTER_ECC = 15 / 16
 # vLLM's extensible KV cache, the default on these, leaves this much free and takes the rest.
 MARGIN = {"cuda": GIB, "rocm": 3 * GIB}
