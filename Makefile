@@ -110,6 +110,7 @@ lint: ## Run ruff on all code, and mypy and import-linter on the source
 generate: ## Rewrite the files that come from the pinned vLLM and from test runs
 	@$(ENGINE) -m anycard_engine.generate.schema
 	@$(ENGINE) -m anycard_engine.generate.architectures
+	@$(ENGINE) -c 'import sys; sys.path.append("tests"); import support.attention_table as t; t.write()'
 	@$(ENGINE) -c 'import sys; sys.path.append("tests"); import support.evidence as e; e.write_page()'
 
 catalogue: ## Rewrite configs/catalogue.json from tools/catalogue/releases.yaml

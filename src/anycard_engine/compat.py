@@ -79,6 +79,13 @@ def torch_dtype(safetensors_name: str) -> Any:
     return _TYPES[safetensors_name]
 
 
+def online_quantization_methods() -> list[str]:
+    """The values of --quantization that vLLM lays over whatever method the checkpoint has."""
+    from vllm.config import quantization
+
+    return sorted(quantization._ONLINE_SHORTHANDS)
+
+
 class ModelTables(NamedTuple):
     """vLLM's lists of models. The first six are keyed by architecture, the rest by model type."""
 

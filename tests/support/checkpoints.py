@@ -214,7 +214,7 @@ def generate(case, config=None, shapes=None, seed=0):
             stored |= {f"{module}.{suffix}": tensor for suffix, tensor in packed.items()}
             dense[name] = matrix.dense()
             continue
-        spread = 1 if "embed_" in name else 0.2 if len(shape) == 1 else shape[1] ** -0.5
+        spread = 1 if "embed_" in name else 0.2 if len(shape) < 2 else shape[1] ** -0.5
         values = rng.normal(1 if "norm" in name else 0, spread, shape)
         stored[name] = torch.tensor(values).bfloat16()
         rounded = layout and not LOAD_TIME_EXCEPTIONS.search(name)

@@ -45,7 +45,7 @@
       fix:
         - Pass --max-model-len {fitting_length} or less.
         - The full context needs {lacking} GiB more on each rank.
-        - For a longer --max-model-len, raise --gpu-memory-utilization (or --kv-cache-memory-bytes, if set), add cards, or halve the cache with --kv-cache-dtype fp8.
+        - For a longer --max-model-len, raise --gpu-memory-utilization (or --kv-cache-memory-bytes, if set), add cards, or halve the cache with --kv-cache-dtype fp8 if `anycard check` says that the card takes it for this model.
       source: vllm/v1/core/kv_cache_planning.py
       examples:
         - "ValueError: The model's max seq len (32768) is larger than the maximum number of tokens that can be stored in KV cache (9104)."

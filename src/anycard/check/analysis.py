@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from anycard.check import completeness, shapes
+from anycard.check import completeness, contradictions, shapes
 from anycard.check.layer_index import LayerIndex
 from anycard.check.weights import WeightSizes
 from anycard.checkpoint import disagreements, method, side_files
@@ -63,7 +63,8 @@ def of(
     elif not findings:
         findings += _formats(subject, inventory, resolved)
         needs_head = not pools and _generates(subject, config)
-        findings += completeness.findings(inventory, config, layouts.modules, needs_head)
+        findings += completeness.findings(inventory, config, layouts.modules, needs_head, resolved)
+        findings += contradictions.findings(inventory, config, resolved)
     findings += [*subject.faults, *subject.encoder.faults, *_warnings(subject, layouts)]
     sizes = WeightSizes(inventory, config)
     return Analysis(config, resolved, inventory, sizes, tuple(findings), subject)

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator
 
-from anycard.check import shapes
+from anycard.check import contradictions, shapes
 from anycard.check.layer_index import Block, Entry, LayerIndex
 from anycard.checkpoint.config import Config
 from anycard.checkpoint.faults import not_checked
 from anycard.checkpoint.formats import ggml, registry
+from anycard.checkpoint.method import Method
 from anycard.checkpoint.module_layouts import DAMAGED
 from anycard.findings import Finding
 from anycard.plan import names
 from anycard.plan.model import Module
 
 WRONG_CONFIG = "Check that config.json belongs to these weights."
+NO_HEAD = "the checkpoint has no lm_head, and config.json does not tie it to the embedding"
+UNTIED = "Set tie_word_embeddings to true if the base model does; otherwise download it again."
 # A block that has the first module of one of these groups needs the rest of the group.
 COMPANIONS = (
     ("kv_a_proj_with_mqa", "kv_b_proj", "o_proj"),
@@ -33,7 +36,11 @@ SMALL_BYTES = 1 << 16  # An unknown module this small cannot change the answer.
 
 
 def findings(
-    inventory: LayerIndex, config: Config, modules: shapes.Modules, needs_head: bool = True
+    inventory: LayerIndex,
+    config: Config,
+    modules: shapes.Modules,
+    needs_head: bool = True,
+    method: Method | None = None,
 ) -> Iterator[Finding]:
     """The first fault of each kind. In an unfamiliar architecture, most count as "not checked"."""
     if not inventory.blocks:
@@ -44,10 +51,10 @@ def findings(
     elif surplus := _surplus_layer(inventory, config):
         yield _fault(surplus, DAMAGED, config)
     if missing := next(_missing(inventory, config, needs_head), None):
-        yield _fault(missing, DAMAGED, config)
+        yield _fault(missing, UNTIED if missing == NO_HEAD else DAMAGED, config)
     if misshapen := next(_wrong_shapes(inventory, config, modules), None):
         yield _fault(misshapen, WRONG_CONFIG, config)
-    if unknown := next(_unknown_modules(inventory, config), None):
+    if unknown := next(_unknown_modules(inventory, config, method or Method()), None):
         yield not_checked(f"we do not know how vLLM loads {unknown}")
 
 
@@ -75,7 +82,7 @@ def _missing(inventory: LayerIndex, config: Config, needs_head: bool) -> Iterato
     if not inventory.top(*names.EMBEDDINGS):
         yield "the checkpoint has no embed_tokens"
     if needs_head and not inventory.tied and not inventory.top(*names.HEADS):
-        yield "the checkpoint has no lm_head, and config.json does not tie it to the embedding"
+        yield NO_HEAD
     has_norms = any(HIDDEN_NORMS[0] in blocks for blocks in inventory.blocks.values())
     if has_norms and not any(e.place == "top" and "norm" in e.leaf for e in inventory.entries):
         yield "the checkpoint has no final norm"
@@ -167,18 +174,17 @@ def _experts_in(entry: Entry) -> int:
     return len(entry.layer.experts)
 
 
-def _unknown_modules(inventory: LayerIndex, config: Config) -> Iterator[str]:
+def _unknown_modules(inventory: LayerIndex, config: Config, method: Method) -> Iterator[str]:
     is_familiar = config.text_type in shapes.FAMILIAR
     for entry in inventory.entries:
         if entry.place in ("draft", "tower"):
             continue
         for name, module in entry.modules():
-            is_quantized = module.stored.quantized if module.stored else module.is_unread
             is_gguf = module.stored and ggml.is_gguf(module.stored)
-            if is_quantized and module.leaf in names.EMBEDDINGS and not is_gguf:
+            if module.is_quantized and module.leaf in names.EMBEDDINGS and not is_gguf:
                 yield f"{name}, a quantized embedding"
-            elif is_quantized and module.leaf in names.ROUTERS:
-                if (config.text_type, module.leaf) != ("qwen3_moe", "gate"):
+            elif module.is_quantized and module.leaf in names.ROUTERS:
+                if not contradictions.takes_quantized_router(module.leaf, config, method):
                     yield f"{name}, a quantized router"
             elif (names.axis(name) is None and _is_unknown(module, is_familiar)) or (
                 entry.place == "top" and names.NUMBERED.match(name)

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from anycard.check import (
+    attention,
+    cache_type,
     draft_rules,
     footprint,
     images,
@@ -13,6 +15,7 @@ from anycard.check import (
     offload,
     rules,
     speculation,
+    towers,
 )
 from anycard.check.analysis import Analysis
 from anycard.check.drafter import Drafter
@@ -83,6 +86,8 @@ def run(study: Analysis, cards: Sequence[catalog.Gpu], settings: Settings, as_wr
         *rules.of_cards(cards, study.method, settings),
         *offload.findings(settings, cards[0].arch.target),
         *images.findings(config, settings),
+        *towers.findings(study, settings),
+        *attention.findings(inventory, config, study.method, cards, settings),
         *draft_rules.findings(drafting, study, settings, cards[0].arch.target),
         *lora.findings(ranks[0].load, config, settings, cards[0].arch.target),
         *split,
@@ -98,8 +103,8 @@ def run(study: Analysis, cards: Sequence[catalog.Gpu], settings: Settings, as_wr
 def _ranks(
     study: Analysis, cards: Sequence[catalog.Gpu], settings: Settings, drafter: Drafter | None
 ) -> Iterator[RankFit]:
-    config, dtype = study.config, settings.text("kv-cache-dtype")
-    is_fp8 = dtype in kv_cache.ONE_BYTE or (dtype == "auto" and study.method.cache_scheme)
+    config = study.config
+    is_fp8 = cache_type.of(config, study.method, settings) in kv_cache.ONE_BYTE
     value_bytes = 1 if is_fp8 else settings.float_bytes
     caches = []
     for stage in range(settings.stages):

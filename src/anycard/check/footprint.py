@@ -28,13 +28,13 @@ ROCM_ROW_STEP, ROCM_ROW_PADDING = 512, 256
 def kernels_of(architecture: catalog.Architecture) -> card_kernels.CardKernels:
     """On a CPU with only AVX2, none of vLLM's own integer kernels is available."""
     card = card_kernels.card(architecture.kernels)
-    if architecture.name != "cpu" or _has_avx512():
+    if architecture.name != "cpu" or has_avx512():
         return card
     return card.only_ours()
 
 
 @cache
-def _has_avx512() -> bool:
+def has_avx512() -> bool:
     try:
         return isa.current().name != "avx2"
     except AnycardError:

@@ -19,6 +19,8 @@ MOST_PATCHES = 65536  # Of a batch, for a tower whose processor we do not know.
 # smallest number of those that covers the peaks logged for Qwen3.5's tower, on one card and on two.
 HIDDEN_COPIES = 7
 TAKES_NO_VIDEO = ("gemma3", "gemma3n", "idefics3", "llama4", "llava", "mistral3", "smolvlm")
+# In these an image's tokens attend to each other both ways. Gemma 4 says so in its config.
+TWO_WAY = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "shieldgemma2")
 UNSPLIT_TOWERS = ("gemma4", "gemma3n")  # vLLM runs transformers' own modules for these.
 
 # The pixel budgets are those in the processor configs of Qwen's own releases. Qwen2-VL's applies to
@@ -105,7 +107,7 @@ def peak(config: Config, settings: Settings) -> Peak:
 
 def with_default_batch(config: Config, settings: Settings) -> Settings:
     """Where an item must fit in one step, vLLM raises its default batch to the largest item."""
-    if "max-num-batched-tokens" in settings.args or not _attends_both_ways(config):
+    if "max-num-batched-tokens" in settings.args or not attends_both_ways(config):
         return settings
     if not _items(config, settings):
         return settings
@@ -114,7 +116,7 @@ def with_default_batch(config: Config, settings: Settings) -> Settings:
 
 
 def findings(config: Config, settings: Settings) -> Iterator[Finding]:
-    if not (_attends_both_ways(config) or settings.is_on("disable-chunked-mm-input")):
+    if not (attends_both_ways(config) or settings.is_on("disable-chunked-mm-input")):
         return
     for modality, item in _items(config, settings).items():
         if item.tokens > settings.batch_tokens:
@@ -127,9 +129,9 @@ def findings(config: Config, settings: Settings) -> Iterator[Finding]:
             yield Finding("bad-option", message, fix)
 
 
-def _attends_both_ways(config: Config) -> bool:
+def attends_both_ways(config: Config) -> bool:
     is_asked = config.text.get("use_bidirectional_attention") == "vision"
-    return is_asked or config.model_type in ("gemma3", "paligemma")
+    return is_asked or bool(config.whole.get("is_mm_prefix_lm", config.model_type in TWO_WAY))
 
 
 def _modalities(config: Config) -> tuple[str, ...]:

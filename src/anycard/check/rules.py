@@ -117,9 +117,6 @@ def of_cache(
         yield Finding("wrong-kernel-for-card", message, "Use a GPU, or another model.")
     elif has_heads and config.head_size < min(sizes):
         yield not_checked(f"whether an attention kernel takes heads of size {config.head_size}")
-    if target == "cpu" and config.latent and dtype in kv_cache.ONE_BYTE:
-        message = "the CPU's MLA kernel takes no FP8 KV cache"
-        yield Finding("wrong-kernel-for-card", message, "Drop --kv-cache-dtype.")
 
 
 def of_cards(cards: Sequence[catalog.Gpu], method: Method, settings: Settings) -> Iterator[Finding]:
@@ -137,10 +134,6 @@ def of_cards(cards: Sequence[catalog.Gpu], method: Method, settings: Settings) -
         yield Finding("dtype-unsupported", message, "Drop --dtype.")
     if method.name == "mxfp4" and settings.text("dtype") in ("half", "float16"):
         yield Finding("dtype-unsupported", "mxfp4 runs only in bfloat16", "Drop --dtype.")
-    is_scaled = method.cache_scheme or (method.name == "fp8" and not method.at_load)
-    if is_scaled and settings.text("kv-cache-dtype") == "fp8_e5m2":
-        message = "vLLM takes no fp8_e5m2 KV cache with this checkpoint"
-        yield Finding("dtype-unsupported", message, "Use --kv-cache-dtype fp8.")
 
 
 def of_split(inventory: LayerIndex, config: Config, settings: Settings) -> Iterator[Finding]:

@@ -64,16 +64,34 @@ def resolve(subject: Checkpoint, config: Config, flag: str | None) -> Method:
         raise
     except AnycardError as error:
         return Method(name, finding=Finding("unknown-quantization", error.cause, error.fix))
-    finding = None
-    # The methods named here overrule the flag.
-    if flag and flag not in spellings and not name.startswith(("inc", "mxfp4", "modelopt_")):
-        message = f"the checkpoint is already quantized with {stated}, and --quantization is {flag}"
-        finding = Finding("unknown-quantization", message, "Drop --quantization.")
-    elif reader is None and (settings.get("transform_config") or _is_sparse(settings)):
+    finding = (
+        _of_other_flag(flag, name, stated, settings) if flag and flag not in spellings else None
+    )
+    if finding:
+        return Method(name, settings, reader, finding=finding, leaves_floats=leaves_floats)
+    if reader is None and (settings.get("transform_config") or _is_sparse(settings)):
         finding = not_checked("rotated and sparse checkpoints are left to vLLM's own code")
     elif reader is None:
         finding = not_checked(f"this kind of {stated} checkpoint is left to vLLM's own code")
     return Method(name, settings, reader, finding=finding, leaves_floats=leaves_floats)
+
+
+def _of_other_flag(
+    flag: str, name: str, stated: str, settings: Mapping[str, Any]
+) -> Finding | None:
+    """For a --quantization that is not the checkpoint's own method, which vLLM calls `name`."""
+    message = f"the checkpoint is already quantized with {stated}, and --quantization is {flag}"
+    is_plain_fp8 = name == modelopt.NAME and modelopt.algorithm_of(settings) == "fp8"
+    # vLLM's configs for these claim the checkpoint, whatever the flag says.
+    is_overruled = is_plain_fp8 or name.startswith(("inc", "mxfp4", "modelopt_"))
+    is_laid_over = is_overruled and flag in pinned.table("limits")["quantize_at_load"]
+    if is_laid_over and name == "inc":  # vLLM would accept the flag, and fail as it loads.
+        return Finding("config-mismatch", message, "Drop --quantization.")
+    if is_laid_over or flag == "humming":
+        return not_checked(f"what --quantization {flag} makes of {stated} weights", "Drop it.")
+    if is_overruled:
+        return None
+    return Finding("unknown-quantization", message, "Drop --quantization.")
 
 
 def _is_sparse(settings: Mapping[str, Any]) -> bool:

@@ -29,6 +29,10 @@ class Module:
         """Whether it is quantized, in a format that we leave to vLLM."""
         return self.stored is None and registry.quantized_codes(self.tensors) is not None
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.stored.quantized if self.stored else self.is_unread
+
 
 @dataclass(frozen=True)
 class Layer:

@@ -1,5 +1,6 @@
 """Reads a checkpoint with the code of `anycard check`, before vLLM reads any of it."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -9,7 +10,7 @@ from typing import Any
 from vllm import envs
 from vllm.logger import init_logger
 
-from anycard.check import analysis
+from anycard.check import analysis, images, settings, towers
 from anycard.checkpoint import headers, hub, reader, shards, storage
 from anycard.checkpoint.config import Config
 from anycard.checkpoint.faults import NotChecked, Unreadable
@@ -17,6 +18,7 @@ from anycard.checkpoint.gguf import naming
 from anycard.checkpoint.reader import Checkpoint
 from anycard.errors import AnycardError
 from anycard.findings import Finding
+from anycard.hardware import catalog
 from anycard_engine.checkpoint import clean_folder, gguf_folder, gguf_options
 
 logger = init_logger("vllm.anycard")
@@ -125,6 +127,18 @@ def _errors(found: Checkpoint, args: Any) -> Iterator[Finding]:
             and not isinstance(finding, NotChecked)
         ):
             yield finding
+    # vLLM does not notice every matrix of a tower that it has left unfilled.
+    yield from towers.findings(studied, _modality_settings(args))
+
+
+def _modality_settings(args: Any) -> settings.Settings:
+    """The options that say which towers vLLM builds, as `check` takes them."""
+    limits = json.dumps(args.limit_mm_per_prompt or {}, default=vars)
+    given: settings.Args = {
+        "language-model-only": bool(args.language_model_only),
+        images.LIMITS: limits,
+    }
+    return settings.read(given, [catalog.gpu_named("cpu")])
 
 
 def _overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -70,6 +70,11 @@ def _architectures() -> dict[str, Any]:
     return {name: describe(name) for name in MODELS.every}
 
 
+def _multimodal() -> list[str]:
+    borrowed = (name for name, (_, kind) in MODELS.in_transformers.items() if "MultiModal" in kind)
+    return sorted({*MODELS.multimodal, *borrowed})
+
+
 def _defaults(config: Any) -> dict[str, Any]:
     parameters = inspect.signature(config.__init__).parameters
     found = {key: parameters[key].default for key in DEFAULTED.split() if key in parameters}
@@ -106,6 +111,8 @@ def render() -> str:
         "limits": {
             "cpu_head_sizes": CPUAttentionBackend.get_supported_head_sizes(),
             "kv_cache_dtypes": typing.get_args(cache.CacheDType),
+            "multimodal": _multimodal(),
+            "quantize_at_load": compat.online_quantization_methods(),
             "no_float16": sorted(MODELS.without_float16),
         },
     }

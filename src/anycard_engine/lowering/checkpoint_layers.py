@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from anycard.checkpoint import quant_config
+from anycard.checkpoint.formats.module import Tensors
 from anycard.checkpoint.headers import Headers
 from anycard.checkpoint.module_layouts import DAMAGED, OTHER_TENSORS, ModuleLayouts
 from anycard.checkpoint.weight_layout import WeightLayout
@@ -175,6 +176,12 @@ class CheckpointLayers:
         # Only gpt-oss's stacks bring their biases along, and only they suit its activation.
         is_biased = found[0]["down"][1].biased_expert
         return found if is_biased == moe.has_bias else None
+
+    def stacks(self, prefix: str) -> list[Tensors]:
+        """The modules that hold all of a layer's experts in a few tensors, if it is saved so."""
+        stems = (prefix, prefix.replace(".moe.experts", ".experts"))
+        spellings = (stem + leaf for stem in stems for leaf in ("", ".gate_up_proj", ".down_proj"))
+        return [self.checkpoint.modules[name] for name in map(self._module, spellings) if name]
 
     def _require_like_other_layers(self, prefix: str) -> None:
         """If other layers have experts under such names, this layer's are missing from the files."""

@@ -21,7 +21,10 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.inc import INCConfig
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
 from vllm.model_executor.layers.quantization.quark.quark import QuarkConfig
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 from vllm.model_executor.models.utils import WeightsMapper
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
@@ -30,7 +33,7 @@ from anycard.checkpoint.formats import registry
 from anycard.errors import AnycardError
 from anycard_engine import compat
 from anycard_engine.checkpoint import preflight
-from anycard_engine.lowering import drafter
+from anycard_engine.lowering import drafter, plain_layers
 from anycard_engine.lowering.checkpoint_layers import CheckpointLayers, local_experts
 from anycard_engine.lowering.experts.choice import method_for
 from anycard_engine.lowering.linear import LoweredLinearMethod
@@ -117,7 +120,8 @@ class LoweringConfig:
         """Stock drops every g_idx here. If any layer is ours, our loader drops only the others'."""
         if self.checkpoint_layers.has_lowered_layers:
             return WeightsMapper()
-        return self.stock.get_checkpoint_weight_mapper()
+        stock: Any = super()  # The method is static in some of vLLM's configs, and not in others.
+        return stock.get_checkpoint_weight_mapper()
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         """Our method for a layer that we lower, a 16-bit one if it is not quantized, or stock's."""
@@ -136,10 +140,6 @@ class LoweringConfig:
                     return plain
                 self.checkpoint_layers.has_lowered_layers = True
                 return LoweredLinearMethod(matrices, self.checkpoint_layers.dtypes(matrices))
-            # ModelOpt's configs quantize any head that they do not list, even one with no tensors.
-            is_head = isinstance(layer, ParallelLMHead) and self.method == "modelopt"
-            if is_head and self.checkpoint_layers.lacks_head:
-                return plain
         elif isinstance(layer, RoutedExperts):
             if experts := self.checkpoint_layers.experts(layer, name):
                 matrices = [matrix for expert in experts.values() for matrix in expert.values()]
@@ -151,9 +151,11 @@ class LoweringConfig:
                 }
                 self.checkpoint_layers.has_lowered_layers = True
                 return method_for(layer, local, self.checkpoint_layers.dtypes(matrices))
-        else:
+        elif not isinstance(layer, VocabParallelEmbedding):
             return self.stock.get_quant_method(self, layer, prefix)
         if draft and draft.is_plain(name):
+            return plain
+        if plain_layers.is_plain(self.checkpoint_layers, layer, name):
             return plain
         self.checkpoint_layers.last_left_to_stock = prefix
         # A config built from placeholders must not build a layer, so the layer stays in 16 bits.

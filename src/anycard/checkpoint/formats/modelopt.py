@@ -53,8 +53,12 @@ def inner(config: Config) -> Config:
     return setting(config, dict, "quantization") or config
 
 
+def algorithm_of(config: Config) -> str:
+    return text_setting(inner(config), "quant_algo")
+
+
 def vllm_name(config: Config) -> str:
-    algorithm = text_setting(inner(config), "quant_algo")
+    algorithm = algorithm_of(config)
     return next((name for key, name in VLLM_NAMES.items() if key in algorithm), NAME)
 
 
