@@ -21,7 +21,7 @@ from anycard.pick import catalogue, ranking
 from anycard.profile import profiles
 from anycard.serve import devices
 from anycard.serve.servers import container, records
-from support import gguf_files, gguf_stores, hollow
+from support import gguf_files, gguf_stores, hollow, hybrids
 from support.daemon import described_engine
 from support.servers import free_port
 from support.sysfs import GIB, Machine
@@ -183,6 +183,43 @@ def test_near_the_limit_the_engine_fits_the_context(up, model, host, gib, contex
     host.arc()
     run = up(model(gib))
     assert (run.variables["TARGET"], run.args["max-model-len"], run.env) == ("xpu", context, {})
+
+
+@pytest.fixture
+def hybrid(tmp_path):
+    return str(hollow.save(tmp_path / "hybrid", *hybrids.qwen_27b(mtp=True)))
+
+
+def test_a_hybrid_27b_gets_room_and_its_mtp_layer_on_one_card(up, hybrid, host):
+    host.geforce("10de:2204")
+    run = up(hybrid)
+    assert run.args["speculative-config"]["method"] == "mtp"
+    assert run.args["max-model-len"] == "auto" and run.args["max-num-seqs"] <= 32
+    assert "language-model-only" not in run.args
+    assert "MTP layer is on" in run.err and "[settings-chosen]" in run.out
+
+
+def test_a_free_card_is_taken_before_anything_is_given_up(up, hybrid, host):
+    for _ in range(2):
+        host.geforce("10de:2204")
+    run = up(hybrid)
+    assert run.args[TENSOR] == 2 and "settings-chosen" not in run.out
+
+
+def test_mtp_stays_off_where_it_would_cost_the_context(up, hybrid):
+    run = up(hybrid, "--card", "rx-7900-xtx", "--max-model-len", "56k")
+    assert run.status == 0 and "speculative-config" not in run.args
+    assert "MTP layer is left off, since" in run.err
+
+
+def test_the_users_own_choice_of_speculation_is_kept(up, hybrid, model, tmp_path):
+    ngram = ["--spec-method", "ngram", "--spec-tokens", "3"]
+    assert "speculative-config" not in up(hybrid, "--card", "r9700", *ngram).args
+    assert "MTP" not in up(model(), "--card", "r9700").err
+    assert "MTP" not in up(hybrid, "--card", "r9700", "--no-speculation", "--save", "my.yaml").err
+    assert "MTP" not in up("my.yaml", "--card", "r9700").err
+    with pytest.raises(SystemExit):
+        up(hybrid, "--no-speculation", *ngram)
 
 
 def test_a_mixed_radeon_host_gives_its_largest_card_and_hides_the_igpu(up, model, host):

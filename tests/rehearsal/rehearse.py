@@ -68,8 +68,8 @@ def hollow_files(hollow):
         yield
 
 
-def request_bytes(engine):
-    """The cache that vLLM wants for one longest request, for the layers that have been built."""
+def cache_groups(engine):
+    """The caches of the layers that have been built, and the groups that vLLM pools them in."""
     from vllm.config import set_current_vllm_config
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
@@ -83,7 +83,16 @@ def request_bytes(engine):
             engine.cache_config.mamba_block_size = size
             layers = get_kv_cache_layer_configs(engine)
         resolve_kv_cache_layout(engine, [["LBNHC"]], list(layers.values()))
-        groups = planning.get_global_kv_cache_groups(engine, [layers])
+        return layers, planning.get_global_kv_cache_groups(engine, [layers])
+
+
+def request_bytes(engine):
+    """The cache that vLLM wants for one longest request, for the layers that have been built."""
+    from vllm.config import set_current_vllm_config
+    from vllm.v1.core import kv_cache_planning as planning
+
+    _, groups = cache_groups(engine)
+    with set_current_vllm_config(engine):
         builder = planning.DefaultKVCacheConfigBuilder()
         return planning._max_memory_usage_bytes_from_groups(builder, engine, groups)
 

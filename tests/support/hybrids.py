@@ -1,6 +1,6 @@
 """A hybrid 27B with its vision tower, at full size and without torch."""
 
-from support import hollow, models
+from support import drafters, hollow, models
 
 _WHOLE = models.FULL_SIZE["Qwen3.5-27B"]
 TEXT = _WHOLE["text_config"] | {
@@ -30,25 +30,16 @@ def _tower():
     return found
 
 
-def _mtp(shapes):
-    layer = "model.layers.3."
-    found = {n.replace(layer, "mtp.layers.0."): s for n, s in shapes.items() if n.startswith(layer)}
-    norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
-    return found | {f"mtp.{n}.weight": (5120,) for n in norms} | {"mtp.fc.weight": (5120, 10240)}
-
-
-def qwen_27b(format="w4a16", mtp=False, layers=64):
-    """The config and the tensors. More `layers` make a model that needs more room."""
-    kinds = (TEXT["layer_types"] * 2)[:layers]
-    text = TEXT | {"num_hidden_layers": layers, "layer_types": kinds}
+def qwen_27b(format="w4a16", mtp=False):
+    """The config and the tensors."""
+    text = TEXT | {"mtp_num_hidden_layers": 1} if mtp else TEXT
     shapes = hollow.shapes(text)
-    for number, kind in enumerate(kinds):
+    for number, kind in enumerate(TEXT["layer_types"]):
         if kind == "linear_attention":
             shapes[f"model.layers.{number}.linear_attn.norm.weight"] = (128,)
     named = {name.replace("model.", "model.language_model.", 1): s for name, s in shapes.items()}
     if mtp:
-        named |= _mtp(shapes)
-        text |= {"mtp_num_hidden_layers": 1}
+        named |= drafters.qwen_mtp(text)
     pattern = r"language_model.*(_proj|_qkv|_z)$"
     config, tensors = hollow.pack(_WHOLE | {"text_config": text}, named | _tower(), format, pattern)
     config["quantization_config"] = config["quantization_config"] | {"ignore": IGNORED}

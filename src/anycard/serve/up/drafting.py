@@ -14,11 +14,15 @@ DRAFTED_TOKENS = 2
 MTP = json.dumps({"method": "mtp", "num_speculative_tokens": DRAFTED_TOKENS})
 
 
+def is_open(args: Args) -> bool:
+    """vLLM also takes the option one key at a time, and as --spec-method and the like."""
+    return not any(name.startswith((OPTION, "spec-")) for name in args)
+
+
 def with_mtp(size: Callable[[Args], Sized], args: Args) -> tuple[Sized, list[Finding]]:
     """`size` chooses the settings that some options leave open."""
     plain = size(args)
-    is_open = not any(name.startswith((OPTION, "spec-")) for name in args)
-    if not (is_open and plain.verdict.ok and plain.verdict.has_mtp):
+    if not (is_open(args) and plain.verdict.ok and plain.verdict.has_mtp):
         return plain, []
     drafting = size({**args, OPTION: MTP})
     if obstacle := _obstacle(plain, drafting):
