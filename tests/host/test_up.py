@@ -204,6 +204,7 @@ def test_a_free_card_is_taken_before_anything_is_given_up(up, hybrid, host):
         host.geforce("10de:2204")
     run = up(hybrid)
     assert run.args[TENSOR] == 2 and "settings-chosen" not in run.out
+    assert run.args["speculative-config"]["method"] == "mtp"
 
 
 def test_mtp_stays_off_where_it_would_cost_the_context(up, hybrid):

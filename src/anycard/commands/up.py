@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from anycard.build.images.recipe import PLATFORMS
+from anycard.check import draft_options
 from anycard.errors import AnycardError
 from anycard.hardware import catalog, containers, detect, drivers
 from anycard.pick import offer
@@ -98,7 +99,7 @@ def _parse(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.N
     if not own.wait > 0:
         parser.error("--wait takes a number of seconds")
     if own.no_speculation:
-        if any(name.startswith((SPECULATION, "spec-")) for name in args):
+        if draft_options.read(args):
             parser.error("--no-speculation contradicts the flags that ask for speculation")
         args[SPECULATION] = "None"  # As vLLM spells it. Being an option, it is kept by --save.
     flags.set_tensor_parallel_size(args, own.gpus)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from anycard.check.search import WANTED_CONTEXT
 from anycard.findings import Finding
-from anycard.serve.up.sizing import Args, Sized
+from anycard.serve.up.sizing import PIPELINE, TENSOR, Args, Sized
 
 OPTION = "speculative-config"
 # Qwen's model cards draft two tokens. A third is accepted less often, and takes more recurrent state.
@@ -24,7 +24,9 @@ def with_mtp(size: Callable[[Args], Sized], args: Args) -> tuple[Sized, list[Fin
     plain = size(args)
     if not (is_open(args) and plain.verdict.ok and plain.verdict.has_mtp):
         return plain, []
-    drafting = size({**args, OPTION: MTP})
+    # The split is pinned, so that drafting never takes another card.
+    split = {name: value for name, value in plain.added.items() if name in (TENSOR, PIPELINE)}
+    drafting = size({TENSOR: "1", **args, **split, OPTION: MTP})
     if obstacle := _obstacle(plain, drafting):
         message = f"the checkpoint's MTP layer is left off, since {obstacle}"
         return plain, [Finding("mtp-off", message, f"To try it, add --{OPTION} '{MTP}'.", "note")]
@@ -33,15 +35,13 @@ def with_mtp(size: Callable[[Args], Sized], args: Args) -> tuple[Sized, list[Fin
         "model verifies, so answers come sooner and are as good"
     )
     note = Finding("mtp-on", message, "--no-speculation turns it off.", "note")
-    return replace(drafting, added={OPTION: MTP} | drafting.added), [note]
+    return replace(drafting, added=split | {OPTION: MTP} | drafting.added), [note]
 
 
 def _obstacle(plain: Sized, drafting: Sized) -> str | None:
     before, after = plain.verdict, drafting.verdict
     if not after.ok:
         return f"with it, {after.findings[0].message}"
-    if drafting.count > plain.count:
-        return "it would take another card"
     if after.max_context < min(before.max_context, before.context, WANTED_CONTEXT):
         return f"it would cut the context to {after.max_context:,} tokens"
     kinds = [{one.kind for one in verdict.concessions} for verdict in (before, after)]
