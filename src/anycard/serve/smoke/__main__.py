@@ -9,8 +9,9 @@ from anycard.errors import AnycardError
 from anycard.process import say
 from anycard.secrets import credentials
 from anycard.serve.smoke import discovery, report, runner
-from anycard.serve.smoke.checks import CHECKS
+from anycard.serve.smoke.checks import CHECKS, Check
 from anycard.serve.smoke.client import Client, base_url
+from anycard.serve.smoke.deep import suite
 
 
 def main(argv: list[str]) -> int:
@@ -24,11 +25,16 @@ def main(argv: list[str]) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
-    wanted = [check for check in CHECKS if runner.matches(args.k, f"checks.py::{check.__name__}")]
+    deep = _deep_checks(args)
+    wanted = [
+        check
+        for check in (*CHECKS, *deep)
+        if runner.matches(args.k, f"checks.py::{check.__name__}")
+    ]
     credentials.load()
     client = Client(base_url(args.url), os.environ.get("VLLM_API_KEY", "").strip(), args.model)
     suitable = runner.choose_checks(client, args.expect, args.wait)
-    checks = [check for check in suitable if check in wanted]
+    checks = [check for check in (*suitable, *deep) if check in wanted]
     if args.collect_only and checks:
         print("\n".join(f"checks.py::{check.__name__}" for check in checks))
         return 0
@@ -51,6 +57,16 @@ def _run(args: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
+def _deep_checks(args: argparse.Namespace) -> list[Check]:
+    if args.max_context is not None:
+        if not args.deep:
+            raise AnycardError("--max-context limits only the checks of --deep", "Add --deep.")
+        if not suite.SHORTEST_CONTEXT <= args.max_context <= suite.LONGEST_CONTEXT:
+            fix = f"Give from {suite.SHORTEST_CONTEXT} to {suite.LONGEST_CONTEXT} tokens."
+            raise AnycardError(f"--max-context {args.max_context} is out of range", fix)
+    return suite.checks(args.max_context) if args.deep else []
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="smoke.sh")
     add = parser.add_argument
@@ -65,6 +81,17 @@ def _parser() -> argparse.ArgumentParser:
         choices=discovery.TASKS,
         metavar="TASK",
         help="fail unless the server does this task: %(choices)s",
+    )
+    add(
+        "--deep",
+        action="store_true",
+        help="also test tool calls, JSON schemas, turns over a cached prefix and a full context",
+    )
+    add(
+        "--max-context",
+        type=int,
+        metavar="TOKENS",
+        help="with --deep, fill no more than this many tokens (default: the server's whole context)",
     )
     add("--junitxml", "--junit-xml", metavar="FILE", help="write a JUnit report")
     add("-k", default="", metavar="NAME", help="run the checks that match, as in 'not stream'")

@@ -21,7 +21,7 @@ from anycard.serve.smoke.samples import CAPITALS, CHAT_TOKENS, PROMPT, QUESTION
 BRIEF_TOKENS = 48
 TOO_LONG = re.compile(r"context (length|size|window)|maximum model length")
 
-Check = Callable[[Client], None]
+Check = Callable[[Client], str | None]  # One that passes may return a note on what it tried.
 CHECKS: dict[Check, str | None] = {}  # Each check and its task, in the order in which they run.
 
 

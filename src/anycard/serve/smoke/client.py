@@ -52,6 +52,7 @@ class Client:
         self.model = model
         self.problem: str | None = None
         self.keeps_thoughts_apart = False  # Whether reasoning in an answer's text is a fault.
+        self.tasks: list[str] = []  # Those that the server does or is expected to do.
         self._key = key
 
     def wait(self, seconds: float) -> None:
@@ -75,9 +76,11 @@ class Client:
         except httpx2.HTTPError:
             return None
 
-    def send(self, route: str, body: dict[str, Any] | None = None) -> httpx2.Response:
-        """`route` is under /v1, unless it starts with a slash."""
-        timeout = TIMEOUT_S + TOKEN_S * (body or {}).get("max_tokens", 0)
+    def send(
+        self, route: str, body: dict[str, Any] | None = None, extra_s: float = 0
+    ) -> httpx2.Response:
+        """`route` is under /v1, unless it starts with a slash. `extra_s` adds to the timeout."""
+        timeout = TIMEOUT_S + extra_s + TOKEN_S * (body or {}).get("max_tokens", 0)
         if "image_url" in json.dumps(body):
             timeout += IMAGE_S
         return self._send("POST" if body else "GET", route, json=body, timeout=timeout)

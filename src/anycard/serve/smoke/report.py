@@ -22,11 +22,11 @@ def totals(results: Sequence[Result]) -> str:
 
 
 def summary(results: Sequence[Result]) -> str:
-    """Why each check failed or was skipped, and then the totals."""
+    """Why each check failed or was skipped, any notes of those that passed, and the totals."""
     reasons = [
         f"{result.outcome.upper()} {result.name}: {_escaped(result.reason)}"
         for result in results
-        if result.outcome != "passed"
+        if result.outcome != "passed" or result.reason
     ]
     return "\n".join([*reasons, totals(results)])
 
@@ -54,6 +54,8 @@ def write_junit(results: Sequence[Result], file: Path) -> None:
             SubElement(case, "failure", message=reason).text = reason
         elif result.outcome == "skipped":
             SubElement(case, "skipped", type="pytest.skip", message=reason).text = reason
+        elif reason:
+            SubElement(case, "system-out").text = reason
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         ElementTree(root).write(file, encoding="utf-8", xml_declaration=True)

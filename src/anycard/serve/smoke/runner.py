@@ -28,8 +28,8 @@ def choose_checks(client: Client, expected: Sequence[str], wait_s: float) -> lis
     """Wait for the server, and list the checks of the tasks that it does or is expected to do."""
     client.keeps_thoughts_apart = "reasoning" in expected
     client.wait(wait_s)
-    tasks = discovery.tasks_to_check(client, expected)
-    return [check for check, task in CHECKS.items() if task is None or task in tasks]
+    client.tasks = discovery.tasks_to_check(client, expected)
+    return [check for check, task in CHECKS.items() if task is None or task in client.tasks]
 
 
 def run(client: Client, checks: Iterable[Check]) -> Iterator[Result]:
@@ -44,14 +44,14 @@ def run(client: Client, checks: Iterable[Check]) -> Iterator[Result]:
 
 def _outcome(check: Check, client: Client) -> tuple[Outcome, str]:
     try:
-        check(client)
+        note = check(client)
     except SkipTest as skip:
         return "skipped", str(skip)
     except CheckFailed as failure:
         return "failed", str(failure)
     except Exception as error:  # The server dropped the request, or answered in another shape.
         return "failed", f"{type(error).__name__}: {error}"
-    return "passed", ""
+    return "passed", note or ""
 
 
 def matches(expression: str, name: str) -> bool:
