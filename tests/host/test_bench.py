@@ -192,9 +192,12 @@ def test_the_default_lengths_fit_a_short_context_and_given_ones_must(bench):
     assert max(len(asked["prompt"]) + asked["max_tokens"] for asked in seen) == 40
 
 
-def test_a_server_that_takes_only_text_gets_words(bench):
+@pytest.mark.parametrize(
+    "refused", [(400, "not a string"), [{"error": {"message": "out of vocabulary", "code": 400}}]]
+)
+def test_a_server_that_refuses_the_token_ids_gets_words(bench, refused):
     def answer(asked):
-        return events(asked) if isinstance(asked["prompt"], str) else (400, "not a string")
+        return events(asked) if isinstance(asked["prompt"], str) else refused
 
     with stand_in(answer) as url:
         assert bench(url, *SHORT).status == 0

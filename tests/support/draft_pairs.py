@@ -117,7 +117,7 @@ def _eagle_like(pair):
         del shapes["model.layers.0.input_layernorm.weight"]
     elif pair.method == "eagle3":
         config |= {"draft_vocab_size": SHORT_VOCABULARY}
-        config |= {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1]}}
+        config |= {"eagle_aux_hidden_state_layer_ids": [0, 1], "num_aux_hidden_states": 2}
         shapes |= _vectors("model", "norm", "layers.0.hidden_norm")
         shapes["lm_head.weight"] = SHORT_VOCABULARY, WIDTH
         for name in (f"model.layers.0.self_attn.{part}_proj.weight" for part in "qkv"):

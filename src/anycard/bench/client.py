@@ -123,8 +123,11 @@ class Client:
             if text == b"[DONE]":
                 continue
             event = json.loads(text)
-            if event.get("error"):
-                raise AnycardError(f"a request failed: {self._reason(text)}", SEE_LOG)
+            if error := event.get("error"):
+                # vLLM checks token ids against the vocabulary only once the stream has begun.
+                is_rejected = isinstance(error, dict) and error.get("code") == 400
+                kind = Rejected if is_rejected else AnycardError
+                raise kind(f"a request failed: {self._reason(text)}", SEE_LOG)
             usage = event.get("usage") or usage
             if choices := event.get("choices"):
                 count = (event.get("usage") or {}).get("completion_tokens")
