@@ -112,6 +112,8 @@ FAULTS = [
     (WHOLE, "markup", when(whole_call, content="</tool_call>")),
     (WHOLE, "is lost", when(whole_call, **as_text(""))),
     (WHOLE, "is lost", when(whole_call, **as_text(""), reasoning=CALL_AS_TEXT)),
+    (WHOLE, "one is required", when(whole_call, **as_text("I have booked it."))),
+    (STREAMED, "one is required", when(streamed_call, **as_text("I have booked it."))),
     (WHOLE, "garbled", when(whole_call, **as_text("!" * 50))),
     (WHOLE, "JSON object", when(whole_call, calls=[call(arguments="{'city': 'Rio'}")])),
     (WHOLE, "JSON object", when(whole_call, calls=[call(arguments={"city": "Rio"})])),
@@ -222,7 +224,12 @@ def test_a_sound_server_passes(deep, sound):
         ({"tells": ("context",)}, [*CACHE, LONG], "/tokenize"),
         ({"thinks": 5000}, ALL, "still thinking"),
         (
-            when(lambda t: t.calls, **as_text("I cannot.")),
+            when(lambda t: t.calls and "tool_choice" not in t.asked, **as_text("I cannot.")),
+            [WHOLE, STREAMED, CACHED_CALLS],
+            "no tool call",
+        ),
+        (
+            {"refuses": ("tool_choice",), **when(lambda t: t.calls, **as_text("I cannot."))},
             [WHOLE, STREAMED, CACHED_CALLS],
             "no tool call",
         ),

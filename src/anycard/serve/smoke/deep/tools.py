@@ -2,12 +2,16 @@
 
 import json
 import re
+from contextlib import suppress
+from functools import partial
+from typing import Any
 from unittest import SkipTest
 
 from anycard.serve.smoke import judge
 from anycard.serve.smoke.deep.chat import (
     Chat,
     Messages,
+    Refused,
     is_stuck,
     recall_fault,
     skip_if_still_thinking,
@@ -41,6 +45,7 @@ BARE_CALL = re.compile(rf"""["']{NAME}["']\s*,|:\s*["']{NAME}["']|{NAME}\s*[({{]
 CLOSING_MARK = re.compile(r"</(?:\w+:)?(?:tool_call|function|parameter)")
 NO_CALL = "the model made no tool call"
 PARSER_FIX = "Start the server with the --tool-call-parser of this model's family."
+IGNORED_FIX = "The server or a proxy drops `tools`, or the calls. " + PARSER_FIX
 STREAM_FIX = (
     "If whole calls pass, the parser fails only on streams, often when a step brings several "
     "tokens. Try without --speculative-config or --stream-interval, or another --tool-call-parser."
@@ -48,13 +53,11 @@ STREAM_FIX = (
 
 
 def test_whole_tool_call(chat: Chat) -> None:
-    _require_call(chat, chat.ask([user(request(CITY, NIGHTS))], tools=TOOLS), PARSER_FIX)
+    _require_call(chat, PARSER_FIX)
 
 
 def test_streamed_tool_call(chat: Chat) -> None:
-    _require_call(
-        chat, chat.ask([user(request(CITY, NIGHTS))], tools=TOOLS, stream=True), STREAM_FIX
-    )
+    _require_call(chat, STREAM_FIX, stream=True)
 
 
 def test_tool_result_is_used(chat: Chat) -> None:
@@ -81,9 +84,16 @@ def call_and_result(city: str, nights: int) -> Messages:
     ]
 
 
-def _require_call(chat: Chat, reply: Reply, fix: str) -> None:
+def _require_call(chat: Chat, fix: str, **fields: Any) -> None:
+    ask = partial(chat.ask, [user(request(CITY, NIGHTS))], tools=TOOLS, **fields)
+    reply = ask()
     fault = call_fault(reply, CITY, NIGHTS)
-    if fault == NO_CALL:  # A sound model may decline in words.
+    if fault == NO_CALL:
+        # A sound model may decline in words, but a sound server can make it call the tool.
+        with suppress(Refused):  # Not every server takes "required".
+            forced = ask(tool_choice="required")
+            if not (forced.calls or forced.is_cut_off):
+                raise chat.failure(f"{NO_CALL}, even where one is required", forced, IGNORED_FIX)
         raise SkipTest(
             f"{NO_CALL}, so the parser is not proved. If the model knows tools, "
             "its template may not show them: give another with --chat-template."
