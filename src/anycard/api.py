@@ -36,6 +36,7 @@ from anycard.pick.ranking import Picks
 from anycard.profile import flags
 from anycard.profile import profiles as profile_files
 from anycard.secrets import credentials, redaction
+from anycard.serve.up import drafting
 
 __all__ = [
     "AnycardError",
@@ -137,7 +138,7 @@ def check(
         try:
             found = _find(name, revision, on_note)
             if not isinstance(found, Source):
-                return judge(found)
+                return drafting.with_unused_mtp_noted(judge(found), args)
             if not found.is_choice:
                 return judge(reader.of_quant(found, found.only()))
             if path and len(found.quants) > 1:
@@ -270,7 +271,11 @@ def _find(
     try:
         return reader.find(name, revision, on_note)
     except Unreadable as error:
-        if not (release := catalogue.in_place_of_hub(name, revision, error)):
+        release = catalogue.in_place_of_hub(name, revision, error)
+        if not release:
+            is_listed = not revision and catalogue.named(name)
+            if error.code in ("model-not-found", "gated-repo") and is_listed:
+                on_note("with HF_HUB_OFFLINE=1, this release is judged from the catalogue's shapes")
             raise
         on_note(f"{error.cause}; using the catalogue's shapes")
         return release.checkpoint()

@@ -25,7 +25,10 @@ def llama(tmp_path_factory):
 
 
 def judge(folder, *cards, **args):
-    typed = {name.replace("_", "-"): v if v is True else str(v) for name, v in args.items()}
+    typed = {
+        name.replace("_", "-"): v if isinstance(v, bool | tuple) else str(v)
+        for name, v in args.items()
+    }
     return verdict.judge(reader.load(str(folder)), list(map(catalog.gpu_named, cards)), typed)
 
 

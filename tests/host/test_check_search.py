@@ -132,3 +132,51 @@ def test_a_table_that_cannot_be_loaded_cannot_be_moved(tmp_path):
     folder = hollow.write(tmp_path, config)
     assert check(folder, "rtx-3090", flags).weights_bytes_per_gpu < 10 * GIB
     assert check(folder, "rtx-4080", flags).findings[0].code == "oom"
+
+
+def test_a_length_out_of_reach_is_answered_with_the_longest_in_reach(hybrid):
+    nearest = check(hybrid, "rtx-3090", "--max-model-len 200k").alternatives[0]
+    assert int(nearest.args["max-model-len"]) > 100_000 and "kv-cache-dtype" not in nearest.args
+    assert as_written(hybrid, "rtx-3090", nearest.args).ok
+
+
+def test_a_refusal_has_no_advice_on_the_context(hybrid):
+    found = check(hybrid, "rtx-3090", "--spec-method mtp --spec-tokens 3")
+    assert found.findings[0].code == "bad-option"
+    assert not said(found, "short-context") + said(found, "lossy-option")
+
+
+def test_the_offer_of_an_fp8_cache_names_what_it_really_gains(hybrid, shrinking):
+    gains = {"images at full size": "images", "still take images": "tower", "table": "embedding"}
+    seen = set()
+    for card, found in shrinking.items():
+        for offer in said(found, "lossy-option"):
+            taken = check(hybrid, card, "--kv-cache-dtype fp8")
+            named = {kind for words, kind in gains.items() if words in offer.message}
+            assert f"{taken.max_context:,} tokens" in offer.message
+            assert named or taken.max_context > found.max_context
+            assert not named & set(kinds(taken))
+            loses_tower = "tower" in kinds(taken) and "tower" not in kinds(found)
+            assert ("text alone" in offer.message) == loses_tower
+            seen |= named
+    assert seen == set(gains.values())
+
+
+def test_an_option_that_we_add_is_not_asked_of_the_user(tmp_path):
+    config, tensors = hybrids.qwen_27b()
+    text_only = {name: tensor for name, tensor in tensors.items() if "visual" not in name}
+    found = check(hollow.save(tmp_path, config, text_only), "r9700")
+    assert said(found, "bad-shard")[0].fix.startswith("`anycard up` adds --language-model-only.")
+
+
+def test_check_says_that_it_leaves_out_the_mtp_layer(hybrid, tmp_path):
+    folder = hollow.save(tmp_path, *hybrids.qwen_27b(mtp=True))
+    flags = said(check(folder, "r9700"), "mtp-off")[0].fix.partition("add ")[2].removesuffix(".")
+    counted = check(folder, "r9700", flags)
+    assert counted.ok and counted.max_context < check(folder, "r9700").max_context
+    assert not said(counted, "mtp-off") + said(check(hybrid, "r9700"), "mtp-off")
+
+
+def test_a_rank_that_vllm_lacks_is_answered_with_those_it_has(hybrid):
+    with pytest.raises(api.AnycardError, match="Use one of: 1, 8, 16, 32"):
+        check(hybrid, "r9700", "--enable-lora --max-lora-rank 17")

@@ -270,3 +270,19 @@ def test_real_files_win_over_the_catalogue(check_with_hub, tmp_path):
     (repository / "refs/main").write_text("a" * 40)
     status, codes = check_with_hub(None, INT4)
     assert status == 0 and "catalogue-shapes" not in codes
+
+
+def test_pick_says_that_drafting_may_shorten_the_context(run):
+    assert "--no-speculation" in run("pick", "--card", "rtx-3060-12gb", "--for", "vision")[1]
+
+
+def test_a_refusal_by_the_hub_points_to_the_catalogue(monkeypatch):
+    def refused(*_):
+        raise Unreadable("gated-repo", "it is gated", "Set HF_TOKEN.")
+
+    monkeypatch.setattr("anycard.checkpoint.reader.find", refused)
+    for name, count in ((INT4, 1), ("org/other", 0)):
+        notes = []
+        with pytest.raises(api.AnycardError, match="gated"):
+            api.check(name, "r9700", on_note=notes.append)
+        assert sum("HF_HUB_OFFLINE=1" in note for note in notes) == count

@@ -197,6 +197,7 @@ def test_a_hybrid_27b_gets_room_and_its_mtp_layer_on_one_card(up, hybrid, host):
     assert run.args["max-model-len"] == "auto" and run.args["max-num-seqs"] <= 32
     assert "language-model-only" not in run.args
     assert "MTP layer is on" in run.err and "[settings-chosen]" in run.out
+    assert "tokens with it, and " in run.err
 
 
 def test_a_free_card_is_taken_before_anything_is_given_up(up, hybrid, host):

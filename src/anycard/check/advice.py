@@ -15,13 +15,19 @@ KEEP = {
     "images": "To keep large images, with a shorter context, give --mm-processor-kwargs '{}'.",
     "embedding": "To keep it on the card, give --cpu-offload-gb 0.",
 }
+# What an FP8 cache can win back, the most valuable first.
+REGAINED = {
+    "tower": "still take images",
+    "embedding": "keep the embedding table on the card",
+    "images": "keep images at full size",
+}
 
 
 def advice_on(
     outcome: Outcome, config: Config, args: Args, settle: Callable[[Args], Outcome]
 ) -> list[Finding]:
     """`args` are the user's own options, and `settle` searches again with others."""
-    if not outcome.context:
+    if not outcome.context or outcome.is_refused:
         return []
     found = [_cost(one) for one in outcome.concessions]
     wanted = search.aim(config, outcome.settings, outcome.target)
@@ -41,21 +47,24 @@ def advice_on(
 
 def _cost(chosen: concessions.Concession) -> Finding:
     message = f"with {needs.as_words(chosen.options)}, {chosen.cost}"
-    fix = KEEP.get(chosen.kind, "This made room for the context. Your own value would be kept.")
+    fix = KEEP.get(chosen.kind, "This makes room for the context. To overrule it, give a value.")
     return Finding(CHOSEN, message, fix, "warning" if chosen.kind == "tower" else "note")
 
 
 def _fp8_offer(outcome: Outcome, with_fp8: Outcome) -> list[Finding]:
     """An FP8 cache rounds every key and value, so we never choose it for the user."""
-    kept = {one.kind for one in outcome.concessions} - {one.kind for one in with_fp8.concessions}
-    is_better = with_fp8.context > outcome.context or kept
-    if not (with_fp8.fit.ok and is_better):
+    if not with_fp8.fit.ok:
         return []
-    gain = " and still take images" if "tower" in kept else ""
-    if "images" in kept:
-        gain = " and keep images at full size"
-    message = (
-        f"an FP8 cache would hold {with_fp8.fit.longest:,} tokens{gain}, "
-        "at some cost to accuracy on long prompts"
-    )
+    before, after = ({one.kind for one in each.concessions} for each in (outcome, with_fp8))
+    regained = next((REGAINED[kind] for kind in REGAINED if kind in before - after), None)
+    tokens, is_longer = f"{with_fp8.fit.longest:,} tokens", with_fp8.context > outcome.context
+    if "tower" in after - before:
+        gain = f"hold {tokens} of text alone" if is_longer else None
+    elif regained:
+        gain = f"{regained}, and hold {tokens}"
+    else:
+        gain = f"hold {tokens}" if is_longer else None
+    if not gain:
+        return []
+    message = f"with an FP8 cache it would {gain}, at some cost to accuracy on long prompts"
     return [Finding("lossy-option", message, "To accept that, add --kv-cache-dtype fp8.", "note")]

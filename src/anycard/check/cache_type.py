@@ -26,8 +26,10 @@ def of(config: Config, method: Method, settings: Settings) -> str:
     if method.name == compressed_tensors.NAME:
         return "auto" if config.latent else "fp8"  # vLLM's MLA layer does not look at the scheme.
     if isinstance(scheme, dict) and scheme.get("type") == "float":
+        if scheme.get("num_bits") == 4:
+            return "nvfp4"
         is_static_fp8 = scheme.get("num_bits") == 8 and scheme.get("dynamic") is False
-        scheme = "nvfp4" if scheme.get("num_bits") == 4 else is_static_fp8 and "fp8"
+        return "fp8_e4m3" if is_static_fp8 else "auto"
     return {"fp8": "fp8_e4m3", "nvfp4": "nvfp4"}.get(str(scheme).lower(), "auto")
 
 

@@ -194,7 +194,7 @@ def _memory_findings(
         return
     if longest < limit and "max-model-len" not in settings.args:
         needs["max-model-len"] = str(rounded(longest))
-        fix = f"Set --max-model-len {rounded(longest)}, as `anycard up` does."
+        fix = f"Set --max-model-len {rounded(longest)}. `anycard up` shortens it for you."
         yield Finding("kv-cache-too-small", f"{held}, of the model's {limit:,}", fix, "warning")
     yield from _mamba_state_findings(ranks, settings, needs, as_written)
 

@@ -37,10 +37,12 @@ def search(
     settings: Settings,
     is_plain: bool,
     attempt: Callable[[Cards, Args], Fit],
+    reach: int = 0,
 ) -> list[Alternative]:
     """The smallest change comes first.
 
     `code` is the reason for the no. `is_plain` says that the checkpoint is not quantized.
+    `reach` is the longest context that fits once all is given up that the user left open.
     """
 
     def first_that_fits(candidates: Iterable[tuple[Cards, Changes]]) -> list[Alternative]:
@@ -54,7 +56,7 @@ def search(
 
     found: list[Alternative] = []
     if code in MEMORY_CODES:
-        singles = list(_savings(failed, settings, is_plain))
+        singles = list(_savings(failed, settings, is_plain, max(reach, failed.longest)))
         for changes in singles:
             found += first_that_fits([(cards, changes)])
         if not found:
@@ -77,10 +79,10 @@ def search(
     return found
 
 
-def _savings(failed: Fit, settings: Settings, is_plain: bool) -> Iterator[Changes]:
+def _savings(failed: Fit, settings: Settings, is_plain: bool, longest: int) -> Iterator[Changes]:
     """Each option that would free memory on the same cards."""
-    if failed.longest >= fitting.SHORTEST_USEFUL:
-        yield {"max-model-len": str(fitting.rounded(failed.longest))}
+    if longest >= fitting.SHORTEST_USEFUL:
+        yield {"max-model-len": str(fitting.rounded(longest))}
     if settings.text("kv-cache-dtype") == "auto":
         yield {"kv-cache-dtype": "fp8"}
     if (settings.utilization or 1) < 0.92:

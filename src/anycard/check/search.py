@@ -17,14 +17,15 @@ from anycard.hardware import catalog
 WANTED_CONTEXT = 32768
 USEFUL_CONTEXT = 16384  # A shorter context gets a warning.
 CPU_CONTEXT = 8192  # A CPU takes minutes to read a longer prompt.
-# If the wanted context is out of reach, nothing is given up for the last tenth of what is in reach.
+# If the wanted context is out of reach, we aim for this share of the longest that fits, so that
+# nothing is given up for a small gain.
 NEARLY = 0.9
 
 
 @dataclass(frozen=True)
 class Outcome:
     fit: Fit  # Its `needs` has every option that was added.
-    settings: Settings  # With those options, but for the ones that follow from the cache's size.
+    settings: Settings  # With those options, except the ones that follow from the cache's size.
     concessions: tuple[Concession, ...] = ()
 
     @property
@@ -33,6 +34,11 @@ class Outcome:
         if self.fit.lacks_memory:
             return 0
         return self.settings.length or self.fit.usable
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether it has an error that more memory would not mend."""
+        return any(not isinstance(error, NotChecked) for error in _errors(self.fit))
 
     @property
     def target(self) -> str:
@@ -62,7 +68,8 @@ def settle(
     plain = run(required)
     while need := _open_need(plain):
         required |= need.options
-        reasons.append(Finding(need.code, need.message, need.fix, "warning"))
+        fix = f"`anycard up` adds {needs.as_words(need.options)}. Any other launch needs it too."
+        reasons.append(Finding(need.code, need.message, fix, "warning"))
         plain = run(required)
 
     def conceding(steps: Sequence[Concession]) -> Outcome:
@@ -74,8 +81,7 @@ def settle(
         return replace(tried, concessions=tuple(steps))
 
     best, wanted = plain, aim(study.config, settings, plain.target)
-    is_refused = any(not isinstance(one, NotChecked) for one in _errors(plain.fit))
-    if (leanest or plain.context < wanted) and study.inventory.entries and not is_refused:
+    if (leanest or plain.context < wanted) and study.inventory.entries and not plain.is_refused:
         ladders = concessions.ladders(study, plain.fit, plain.settings)
         harshest = [ladder[-1] for ladder in ladders]
         best = conceding(harshest) if leanest else _least(ladders, conceding, plain, wanted)
@@ -121,7 +127,8 @@ def _least(
         if kind not in held:
             continue
         milder_sets = [held | {kind: step} for step in ladder[:-1]]
-        # A cache this tight holds few requests anyway, so the room for hundreds is kept as margin.
+        # While anything else is given up, the cache is too small for vLLM's default of hundreds of
+        # requests. So that limit stays, and the memory that it saves is a margin for error.
         if kind != "requests" or len(held) == 1:
             milder_sets.insert(0, {other: one for other, one in held.items() if other != kind})
         for milder in milder_sets:

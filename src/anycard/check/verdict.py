@@ -67,7 +67,7 @@ class Verdict:
     quants: Sequence[QuantFit] = ()
     ranks: Sequence[RankFit] = field(default=(), repr=False, compare=False)
     concessions: Sequence[Concession] = ()  # Those of `needs` that were chosen to make room.
-    # Of a GGUF model, `ranks` with all given up that may be. Other quants are estimated from it.
+    # `ranks` with every concession made. A GGUF model's other quants are estimated from it.
     leanest: Sequence[RankFit] = field(default=(), repr=False, compare=False)
     has_mtp: bool = False  # Whether the checkpoint has a layer that can draft tokens.
 
@@ -78,11 +78,8 @@ class Verdict:
     def as_json(self) -> dict[str, Any]:
         memory = [asdict(rank) | {"card": rank.card.id} for rank in self.memory]
         fields = asdict(replace(self, plans=(), ranks=(), leanest=()))
-        del (
-            fields["plans"],
-            fields["ranks"],
-            fields["leanest"],
-        )  # `layers` and `memory` sum them up.
+        for detail in ("plans", "ranks", "leanest"):  # `layers` and `memory` sum them up.
+            del fields[detail]
         # A subclass of Finding may have fields that are only for our own use.
         keys = Finding.__dataclass_fields__
         fields["findings"] = [{key: one[key] for key in keys} for one in fields["findings"]]
@@ -113,17 +110,24 @@ def judge(
 
     def settle(other_cards: Sequence[catalog.Gpu], other_args: Args) -> search.Outcome:
         other_settings = settings.read(other_args, other_cards, host_bytes)
-        analyzed = analyze(_quantization(other_args))
+        study = analyze(_quantization(other_args))
         if as_written:
-            fit = fitting.run(analyzed, other_cards, other_settings, as_written)
+            fit = fitting.run(study, other_cards, other_settings, as_written)
             return search.Outcome(fit, other_settings)
-        return search.settle(analyzed, other_cards, other_settings)
+        return search.settle(study, other_cards, other_settings)
 
     def attempt(other_cards: Sequence[catalog.Gpu], other_args: Args) -> Fit:
         return settle(other_cards, other_args).fit
 
     outcome = settle(cards, args)
     fit, given = outcome.fit, outcome.settings
+    analyzed = analyze(_quantization(args))
+
+    leanest = fit
+    if (subject.is_gguf or fit.lacks_memory) and not as_written:
+        open_settings = settings.read(args, cards, host_bytes)
+        leanest = search.settle(analyzed, cards, open_settings, leanest=True).fit
+
     advice = [] if as_written else advice_on(outcome, config, args, partial(settle, cards))
     dropped = {code for code, flags in SETTLED_BY.items() if any(map(args.get, flags))}
     if used_for != "text":
@@ -142,21 +146,16 @@ def judge(
     else:
         answer = "no"
         asked = replace(given, args=args)
-        is_plain = not analyze(_quantization(args)).method.settings
-        alternatives = nearest.search(fit, findings[0].code, cards, asked, is_plain, attempt)
+        is_plain = not analyzed.method.settings
+        alternatives = nearest.search(
+            fit, findings[0].code, cards, asked, is_plain, attempt, reach=leanest.longest
+        )
     if alternatives:
         fix = f"It fits with {'; or with '.join(map(str, alternatives))}."
         findings[0] = replace(findings[0], fix=fix)
 
-    leanest = fit
-    if subject.is_gguf and not as_written:
-        open_settings = settings.read(args, cards, host_bytes)
-        leanest = search.settle(
-            analyze(_quantization(args)), cards, open_settings, leanest=True
-        ).fit
-
     context = min(given.length or fit.longest, config.longest)
-    drafting = speculation.of(analyze(_quantization(args)), args)
+    drafting = speculation.of(analyzed, args)
     context = min(context, drafting.longest or context)
     first_ranks = fit.seats[: given.tensor_ranks * given.stages : given.tensor_ranks]
     return Verdict(
@@ -177,7 +176,7 @@ def judge(
         plans=[rank.load.plan() for rank in first_ranks],
         ranks=fit.seats,
         leanest=leanest.seats,
-        has_mtp=speculation.has_mtp(analyze(_quantization(args))),
+        has_mtp=speculation.has_mtp(analyzed),
         concessions=outcome.concessions,
     )
 

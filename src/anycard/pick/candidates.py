@@ -34,7 +34,8 @@ class Choice:
     weights_bytes_per_gpu: int
     download_bytes: int
     slow_kernels: bool  # Whether some layers run on a slow fallback.
-    needs: Mapping[str, str]  # The options that `up` will add.
+    has_mtp: bool  # Whether `up` can draft with it, which the other figures leave out.
+    needs: Mapping[str, str]  # The options that it needs, with no drafting.
     vllm_args: Mapping[str, options.Value]  # The options in `command`.
     command: str
     shapes: str  # "read" from the release's headers, or "reconstructed".
@@ -111,6 +112,7 @@ def _candidate(
         weights_bytes_per_gpu=found.weights_bytes_per_gpu,
         download_bytes=found.download_bytes,
         slow_kernels=any(finding.code == "slow-kernel" for finding in found.findings),
+        has_mtp=found.has_mtp,
         needs=dict(found.needs),
         vllm_args=args,
         command=command,

@@ -9,6 +9,7 @@ from anycard.pick.ranking import Picks
 
 PREDICTED = "All this is predicted, and the order is a judgement, not a benchmark."
 SPEEDS = "A speed is the limit that memory bandwidth sets for one user, with no speculation."
+MTP = "`up` speculates where it can, which may shorten the context; --no-speculation keeps it."
 ON_CPU = f"On a CPU, `up` sets a context of {CPU_CONTEXT:,} tokens unless you give --max-model-len."
 
 
@@ -23,10 +24,13 @@ def render(picks: Picks, use: str | None = None) -> str:
     for choice in picks.choices:
         parts.append(f"{title(choice)}\n  {facts(choice)}\n  {choice.command}")
     notes = [PREDICTED]
-    if picks.cards[0].arch.target == "cpu":
+    is_cpu = picks.cards[0].arch.target == "cpu"
+    if is_cpu:
         notes.append(ON_CPU)
     elif any(choice.decode_tokens_per_s for choice in picks.choices):
         notes.append(SPEEDS)
+    if not is_cpu and any(choice.has_mtp for choice in picks.choices):
+        notes.append(MTP)
     return "\n\n".join([*parts, "\n".join(notes)])
 
 

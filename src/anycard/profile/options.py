@@ -119,7 +119,10 @@ def checked(option: str, value: str) -> str:
     if choices and value not in choices:
         alike = [choice for choice in choices if normalize(choice) == normalize(value)]
         if len(alike) != 1:
-            fix = suggest(value, choices, f"Use one of: {', '.join(choices)}.")
+            if all(choice.isdecimal() for choice in choices):  # Alike in spelling is not close.
+                fix = f"Use one of: {', '.join(sorted(choices, key=int))}."
+            else:
+                fix = suggest(value, choices, f"Use one of: {', '.join(choices)}.")
             raise AnycardError(f"'{option}' cannot be '{value}'", fix)
         return str(alike[0])
     if number and not re.fullmatch(number, value):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from anycard.check.search import WANTED_CONTEXT
+from anycard.check.verdict import Verdict
 from anycard.findings import Finding
 from anycard.serve.up.sizing import PIPELINE, TENSOR, Args, Sized
 
@@ -17,6 +18,15 @@ MTP = json.dumps({"method": "mtp", "num_speculative_tokens": DRAFTED_TOKENS})
 def is_open(args: Args) -> bool:
     """vLLM also takes the option one key at a time, and as --spec-method and the like."""
     return not any(name.startswith((OPTION, "spec-")) for name in args)
+
+
+def with_unused_mtp_noted(verdict: Verdict, args: Args) -> Verdict:
+    """`check` judges a model without drafting, so it says why `up` may show other figures."""
+    if not (is_open(args) and verdict.ok and verdict.has_mtp):
+        return verdict
+    message = "this is without the checkpoint's MTP layer, which `up` turns on if there is room"
+    note = Finding("mtp-off", message, f"To count it, add --{OPTION} '{MTP}'.", "note")
+    return replace(verdict, findings=[*verdict.findings, note])
 
 
 def with_mtp(size: Callable[[Args], Sized], args: Args) -> tuple[Sized, list[Finding]]:
@@ -34,6 +44,9 @@ def with_mtp(size: Callable[[Args], Sized], args: Args) -> tuple[Sized, list[Fin
         f"the checkpoint's MTP layer is on. It drafts {DRAFTED_TOKENS} tokens a step, which the "
         "model verifies, so answers come sooner and are as good"
     )
+    before, after = plain.verdict.context, drafting.verdict.context
+    if after < before:
+        message += f". The context is {after:,} tokens with it, and {before:,} without"
     note = Finding("mtp-on", message, "--no-speculation turns it off.", "note")
     return replace(drafting, added=split | {OPTION: MTP} | drafting.added), [note]
 
