@@ -1,12 +1,14 @@
 """The real engine takes the settings that `check` chooses, under each vendor's stand-in."""
 
 import json
+import os
 import shlex
 
 import pytest
 
 from anycard import api
 from anycard.check import needs
+from anycard.serve.up import drafting
 from rehearsal import chosen_settings
 from support import cases, hollow, hybrids, jobs
 from support.checkpoints import Case
@@ -14,13 +16,20 @@ from support.checkpoints import Case
 CARDS = {"rtx-3090": "sm_86", "rx-7900-xtx": "gfx1100", "arc-pro-b60": "bmg"}
 OFFLOAD = ["--cpu-offload-gb", "1", "--cpu-offload-params", "embed_tokens"]
 PIXELS_PER_TOKEN = 32 * 32
+thorough = pytest.mark.skipif(not os.environ.get("THOROUGH"), reason="THOROUGH=1 runs it")
+LAUNCHES = [
+    *((card, "plain") for card in CARDS),
+    ("rx-7900-xtx", "mtp"),  # The drafter borrows a table that is in the host's RAM.
+    *(pytest.param(card, "mtp", marks=thorough) for card in ("rtx-3090", "arc-pro-b60")),
+]
 
 
-@pytest.mark.parametrize("card", CARDS)
-def test_a_hybrid_27b_starts_with_32k_tokens_on_24_gb(card, tmp_path):
-    checkpoint = hybrids.qwen_27b()
-    verdict = api.check(hollow.save(tmp_path, *checkpoint), card, ram_gib=64)
-    words, memory = shlex.split(needs.as_words(verdict.needs)), verdict.memory[0]
+@pytest.mark.parametrize(("card", "launch"), LAUNCHES)
+def test_a_hybrid_27b_starts_with_32k_tokens_on_24_gb(card, launch, tmp_path):
+    checkpoint = hybrids.qwen_27b(mtp=launch == "mtp")
+    args = {drafting.OPTION: drafting.MTP} if launch == "mtp" else {}
+    verdict = api.check(hollow.save(tmp_path, *checkpoint), card, vllm_args=args, ram_gib=64)
+    words, memory = shlex.split(needs.as_words(args | verdict.needs)), verdict.memory[0]
     (real,) = jobs.run([(chosen_settings.start, (checkpoint, words, memory.kv_cache))], CARDS[card])
     assert "failed" not in real, real["traceback"]
     assert real["context"] >= 32768

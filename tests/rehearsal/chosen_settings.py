@@ -97,6 +97,7 @@ def start(folder, checkpoint, words, cache_bytes):
     from vllm.multimodal import MULTIMODAL_REGISTRY
     from vllm.multimodal.encoder_budget import MultiModalBudget
     from vllm.v1.core.kv_cache_planning import get_kv_cache_configs
+    from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
     save_processor(hollow.save(folder, *checkpoint))
     config = configure(folder, words)
@@ -105,6 +106,8 @@ def start(folder, checkpoint, words, cache_bytes):
     with set_current_vllm_config(config):
         with offloading(config), rehearse.hollow_files(typed):
             model = get_model(vllm_config=config)
+            if config.speculative_config:
+                model.drafter = load_eagle_model(model, config)
         layers, groups = rehearse.cache_groups(config)
         (cache,) = get_kv_cache_configs(config, [layers], [cache_bytes], groups)
     budget = MultiModalBudget(config, MULTIMODAL_REGISTRY)
