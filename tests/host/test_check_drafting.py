@@ -36,6 +36,7 @@ def root(tmp_path_factory):
         "foreign": drafters.small_model(DENSE, vocab_size=1024),
     }.items():
         hollow.save(root / name, *hollow.pack(*made))
+    hollow.save(root / "malformed", *hollow.pack(head | {"num_hidden_layers": "1"}, shapes))
     return root
 
 
@@ -144,6 +145,7 @@ def test_what_runs_and_what_does_not(root, model, words, cards, answer, said):
         (drafting(7), "'method' as 7"),
         ([*drafting("mtp"), "--spec-tokens", "2"], "both give"),
         (drafting("eagle", "absent"), "the drafter cannot be read"),
+        (drafting("eagle3", "malformed"), "the drafter cannot be read: config.json gives"),
         ([*LORA, "--max-loras", "0"], "--max-loras cannot be 0"),
         ([*LORA, "--max-loras", "4", "--max-cpu-loras", "2"], "--max-cpu-loras is below"),
         ([*LORA, "--max-expert-lora-rank", "32"], "is above --max-lora-rank"),

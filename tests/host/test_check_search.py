@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from anycard import api
-from anycard.check import concessions, needs, search, summary, verdict
+from anycard.check import comparison, concessions, needs, search, summary, verdict
 from anycard.checkpoint import reader
 from anycard.hardware import catalog, detect
 from support import hollow, hybrids, models
@@ -110,6 +110,7 @@ def test_an_fp8_cache_is_offered_and_never_chosen(tmp_path):
     assert found.ok and found.max_context < search.USEFUL_CONTEXT
     assert "kv-cache-dtype" not in found.needs
     assert said(found, "short-context")[0].severity == "warning"
+    assert "too short" in " ".join(comparison.render([("llama", found)]).split())
     offered = check(folder, "sm_89:17.51", "--kv-cache-dtype fp8")
     assert f"{offered.max_context:,} tokens" in said(found, "lossy-option")[0].message
     assert not said(check(folder, "rtx-4090"), "lossy-option")

@@ -12,6 +12,10 @@ from anycard.errors import AnycardError
 from anycard.hardware import catalog
 
 HEADS = ("model", "runs", "mostly", "kernel", "weights", "context", "download")
+DRAWBACKS = {
+    "slow-kernel": "some layers run on a slow fallback",
+    "short-context": "its context is too short for more than a brief chat",
+}
 
 
 def render(results: Sequence[tuple[str, Verdict | AnycardError]]) -> str:
@@ -56,8 +60,8 @@ def _remark(result: Verdict | AnycardError) -> str:
     if not result.ok:
         return f"{result.findings[0].message}. {result.findings[0].fix}"
     said = [f"it needs {needs.as_words(result.needs)}"] if result.needs else []
-    if any(finding.code == "slow-kernel" for finding in result.findings):
-        said.append("some layers run on a slow fallback")
+    codes = {finding.code for finding in result.findings}
+    said += [text for code, text in DRAWBACKS.items() if code in codes]
     return "; ".join(said)
 
 

@@ -89,7 +89,7 @@ def _resolve(study: Analysis, request: Request) -> Speculation:
         return _mtp(study, request)
     if request.model is None:
         return _in_subfolder(study, request)
-    return _separate(study, request, _load(request.model, request.revision))
+    return _separate(study, request, request.model, request.revision)
 
 
 def _tokens(request: Request, default: int = 0) -> int:
@@ -126,23 +126,24 @@ def _in_subfolder(study: Analysis, request: Request) -> Speculation:
     """With no model, vLLM looks in the target's subfolder that is named after the method."""
     target, subfolder = study.checkpoint, request.subfolder or request.method or "draft_model"
     if target and target.folder and (target.folder / subfolder / "config.json").is_file():
-        return _separate(study, request, _load(str(target.folder / subfolder), None))
+        return _separate(study, request, str(target.folder / subfolder), None)
     if target and f"{subfolder}/config.json" in target.files:
         return Speculation(findings=(not_checked(f"the drafter in the subfolder {subfolder}"),))
     cause = f"--{OPTION} names no drafter, and the model has none in a subfolder '{subfolder}'"
     raise AnycardError(cause, 'Give the drafter as "model", or use the method mtp or ngram.')
 
 
-def _load(name: str, revision: str | None) -> Checkpoint:
+def _load(name: str, revision: str | None) -> tuple[Checkpoint, Config]:
     try:
-        return reader.load(name, revision)
+        found = reader.load(name, revision)
+        return found, Config(_flattened(found.config))
     except AnycardError as error:
         # Without its code, since a fault of the drafter's is no verdict on the target.
         raise AnycardError(f"the drafter cannot be read: {error.cause}", error.fix) from None
 
 
-def _separate(study: Analysis, request: Request, found: Checkpoint) -> Speculation:
-    config = Config(_flattened(found.config))
+def _separate(study: Analysis, request: Request, name: str, revision: str | None) -> Speculation:
+    found, config = _load(name, revision)
     method = request.method or _detected(found, config)
     is_assistant = config.model_type in MTP_ASSISTANTS
     if method not in COUNTED or not found.headers or found.is_gguf:

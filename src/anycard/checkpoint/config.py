@@ -76,10 +76,8 @@ class Config:
         """The first of `keys` that is given, else its default, else 0."""
         for key in keys:
             value: Any = self.text.get(key)
-            if type(value) is list and {type(item) for item in value} == {
-                int
-            }:  # One for each layer.
-                value = max(value)
+            if type(value) is list and {type(item) for item in value} == {int}:
+                value = max(value)  # It has one for each layer.
             if value is None:
                 continue
             if not isinstance(value, int | float) or not 0 <= value < MAX_NUMBER or value % 1:
