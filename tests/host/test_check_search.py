@@ -181,3 +181,15 @@ def test_check_says_that_it_leaves_out_the_mtp_layer(hybrid, tmp_path):
 def test_a_rank_that_vllm_lacks_is_answered_with_those_it_has(hybrid):
     with pytest.raises(api.AnycardError, match="Use one of: 1, 8, 16, 32"):
         check(hybrid, "r9700", "--enable-lora --max-lora-rank 17")
+
+
+def test_room_for_a_given_length_has_a_margin_for_error(hybrid):
+    for length in range(20_000, 105_000, 7_000):
+        found = check(hybrid, "rtx-3090", f"--max-model-len {length}")
+        assert found.ok and found.concessions and found.max_context >= 1.03 * length
+
+
+def test_a_comparison_calls_each_profile_by_its_own_name(hybrid):
+    found = check(hybrid, "r9700")
+    rows = comparison.render([("first", found), ("second", found)]).splitlines()[1:3]
+    assert [row.split()[0] for row in rows] == ["first", "second"]

@@ -40,7 +40,8 @@ def _row(name: str, result: Verdict | AnycardError) -> list[object]:
         sizes[group.layout, group.kernel] += group.bytes
     layout, kernel = sizes.most_common(1)[0][0] if sizes else (None, None)
     return [
-        result.model,
+        # A GGUF model's verdict adds the chosen quant. A profile's has only its model's name.
+        result.model if result.quants else name,
         result.answer,
         layout,
         kernel,

@@ -108,7 +108,9 @@ def _least(
     """Gives up everything, and then takes back as much of each kind as it can, the dearest first."""
 
     def context(outcome: Outcome) -> int:
-        return 0 if _adds_error(outcome, plain) else outcome.context
+        # A length that the user gave needs the same margin for error as one that we choose.
+        runs = outcome.context and not _adds_error(outcome, plain)
+        return outcome.fit.usable if runs else 0
 
     held = {ladder[0].kind: ladder[-1] for ladder in ladders}
     best = conceding(list(held.values()))
