@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from urllib.parse import unquote
 
-from vllm.logger import init_logger
-
 from anycard.secrets import redaction
 
-logger = init_logger("vllm.anycard")
+logger = logging.getLogger("vllm.anycard")
 HAS_KEY = ContextVar("has_key", default=False)  # Whether the current request has the key.
 LOGGERS = ("uvicorn.access", "uvicorn.error")  # The second has the lines about WebSockets.
 OWN_MODULES = ("server", "on")  # uvicorn's lines about its start and stop come from these.

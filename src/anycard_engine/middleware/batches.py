@@ -4,8 +4,6 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from vllm.exceptions import VLLMValidationError
-
 PAIRS = ("text_1", "text_2", "data_1", "data_2", "queries", "documents", "items")
 # The fields that can list several prompts, by the end of the route's path.
 FIELDS = {
@@ -51,6 +49,8 @@ def too_many(asked: int, most: int) -> str:
 
 def guard_admission(engine: Any, most: int) -> None:
     """Limit the routes that FIELDS leaves out too. They tell the engine their own count."""
+    from vllm.exceptions import VLLMValidationError  # The router needs the rest, without vLLM.
+
     stock = engine.check_admission
 
     def check_admission(n: int = 1, request_id: str | None = None) -> None:

@@ -34,14 +34,14 @@ async def require_numbers(engine: Any) -> None:
 
 async def gives_numbers(engine: Any) -> bool:
     try:
-        return all(map(math.isfinite, await _answer(engine)))
+        return all(map(math.isfinite, await answer(engine)))
     except Exception as error:  # Some models take no such request. The forward pass judges them.
         logger.warning_once("The model's output was not checked for NaN: %s", str(error))
         return True
 
 
-async def _answer(engine: Any) -> list[float]:
-    """Empty for a model that needs audio to start from."""
+async def answer(engine: Any) -> list[float]:
+    """The model's numbers for a fixed prompt. Empty for one that needs audio to start from."""
     config, tasks = engine.model_config, await engine.get_supported_tasks()
     length = max(min(PROMPT_TOKENS, config.max_model_len - 2), 1)
     # Special tokens lie at either end of a vocabulary, and some need an image beside them.

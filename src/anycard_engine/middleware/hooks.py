@@ -12,7 +12,7 @@ from vllm.entrypoints.launchers import launcher
 from anycard.errors import AnycardError
 from anycard.profile import exposure
 from anycard.serve import limits
-from anycard_engine.middleware import access_log, connections, listener
+from anycard_engine.middleware import access_log, connections, listener, sleep
 from anycard_engine.middleware.gate import Gate
 from anycard_engine.middleware.in_flight import InFlight
 
@@ -55,6 +55,8 @@ def guard(app: Any, args: Namespace) -> None:
 
     Our own routes are added to `app` here, and our own middleware is wrapped around `stack`.
     """
+    if sleep.is_wanted(args):
+        sleep.add_routes(app)
     queue = getattr(args, "max_num_queued_reqs", None)
     app.state.traffic = InFlight(limits.QUEUE if queue is None else queue)
     stack = app.middleware_stack or app.build_middleware_stack()

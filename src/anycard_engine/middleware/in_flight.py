@@ -1,13 +1,12 @@
 """The requests in flight: how many there may be, and letting them finish at a stop."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from vllm.logger import init_logger
-
-logger = init_logger("vllm.anycard")
+logger = logging.getLogger("vllm.anycard")
 
 
 class InFlight:
@@ -49,8 +48,12 @@ class InFlight:
             logger.info("Waiting up to %d s for %d requests.", limit_s, len(self._deadlines))
         while self._deadlines and time.monotonic() < end:
             await asyncio.sleep(0.05)
-        if self._deadlines:
-            logger.warning("Cutting off %d requests: see shutdown-timeout.", len(self._deadlines))
-        for deadline in self._deadlines:
-            deadline.reschedule(0)
+        self.cut_off()
         return max(int(end - time.monotonic()), 0)
+
+    def cut_off(self) -> None:
+        running = [deadline for deadline in self._deadlines if not deadline.expired()]
+        if running:
+            logger.warning("Cutting off %d requests: see shutdown-timeout.", len(running))
+        for deadline in running:
+            deadline.reschedule(0)

@@ -1,7 +1,4 @@
-"""vLLM's HTTP server, made to accept each connection itself.
-
-uvicorn learns of a connection only after its TLS handshake, and sets no limit on a silent one.
-"""
+"""vLLM's HTTP server, made to accept each connection through `accepting`."""
 
 import asyncio
 import socket
@@ -9,17 +6,13 @@ from collections.abc import MutableSequence
 from typing import Any
 
 from vllm.entrypoints.launchers import launcher
-from vllm.logger import init_logger
 
 from anycard.serve import limits
 from anycard_engine import compat
-from anycard_engine.middleware.connections import Connection, Connections
-from anycard_engine.middleware.protocol import Protocol
+from anycard_engine.middleware.accepting import Acceptor
+from anycard_engine.middleware.connections import Connection
 
-logger = init_logger("vllm.anycard")
 BATCH = 8  # Accepted in one turn of the loop. A client needs a few turns to show its key.
-RETRY_S = 0.05
-SWEEPS = 50  # How often we look for overdue connections within one request timeout.
 
 
 class Server(compat.ServerHooks, launcher.NoSignalServer):  # type: ignore[misc]
@@ -31,17 +24,12 @@ class Server(compat.ServerHooks, launcher.NoSignalServer):  # type: ignore[misc]
     ) -> None:
         # vLLM lets only one of several servers accept for itself, so a lone one is a group of one.
         super().__init__(config, peer_loads or ([0], 0))
-        self._connections = Connections(config.timeout_keep_alive, request_timeout_s)
+        self._acceptor = Acceptor(self, request_timeout_s)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         # Not among the tasks that a stop cancels, since it then waits for every connection.
-        self._sweeping = asyncio.create_task(self._sweep())
-
-    async def _sweep(self) -> None:
-        while True:
-            await asyncio.sleep(self._connections.request_timeout_s / SWEEPS)
-            self._connections.sweep()
+        self._sweeping = asyncio.create_task(self._acceptor.sweep())
 
     async def accept_connections(self, listener: socket.socket) -> None:
         while True:
@@ -49,28 +37,14 @@ class Server(compat.ServerHooks, launcher.NoSignalServer):  # type: ignore[misc]
             try:
                 for _ in range(BATCH):
                     await self.defer_to_peers()
-                    self._take(*listener.accept())
+                    self.start_opening(self._open(self._acceptor.add(*listener.accept())))
             except (BlockingIOError, ConnectionAbortedError):
                 continue
             except OSError as error:
-                logger.warning_once("New connections have had to wait: %s.", error.strerror)
-                self._connections.evict_one()
-                await asyncio.sleep(RETRY_S)
-
-    def _take(self, sock: socket.socket, address: tuple[str, int] | str) -> None:
-        peer = address[0] if isinstance(address, tuple) else ""  # A Unix socket has no address.
-        self.start_opening(self._open(self._connections.add(sock, peer)))
+                await self._acceptor.recover(error)
 
     async def _open(self, connection: Connection) -> None:
-        def protocol() -> Protocol:
-            state = self.lifespan.state
-            return Protocol(connection, state, config=self.config, server_state=self.server_state)
-
-        loop = asyncio.get_running_loop()
         try:
-            await loop.connect_accepted_socket(protocol, connection.socket, ssl=self.config.ssl)
-        except (Exception, asyncio.CancelledError):  # Its TLS handshake failed, or we are stopping.
-            connection.abort()
-            connection.socket.close()
+            await self._acceptor.open(connection)
         finally:
             self.finish_opening()

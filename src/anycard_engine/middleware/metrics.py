@@ -13,6 +13,7 @@ HEALTHY = Gauge(
     "anycard_healthy", "1 if the engine can run the model.", multiprocess_mode="livemin"
 )
 # Not a counter, since each run is a new process that is told the figure.
-Gauge("anycard_engine_restarts", "Restarts since `serve` began.", multiprocess_mode="max").set(
-    int(os.environ.get(RESTARTS, 0))
+RESTARTED = Gauge(
+    "anycard_engine_restarts", "Restarts since `serve` began.", multiprocess_mode="max"
 )
+RESTARTED.set(int(os.environ.get(RESTARTS, 0)))
