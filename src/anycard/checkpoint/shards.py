@@ -81,7 +81,7 @@ def find(storage: Storage) -> Shards:
     elif not indexed:
         # Of two copies that are the same, the one with the usual name is kept.
         names.sort(key=lambda name: name != SINGLE_FILE and not SHARD_OF.fullmatch(name))
-    _require_present(storage, names if indexed else [*names, *_rest_of_set(names)])
+    _require_present(storage, names if indexed else [*names, *rest_of_set(names)])
     by_file = _read_headers(storage, names)
     copies = _copies(storage, by_file)
     if SINGLE_FILE in unlisted:
@@ -101,7 +101,7 @@ def read_folder(folder: Path) -> Headers:
     return find(Folder(folder)).headers
 
 
-def _rest_of_set(names: Sequence[str]) -> list[str]:
+def rest_of_set(names: Sequence[str]) -> list[str]:
     """Given model-00002-of-00003.safetensors, the names of all three shards."""
     found = next(filter(None, map(SHARD_OF.fullmatch, names)), None)
     if found is None:

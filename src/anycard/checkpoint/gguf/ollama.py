@@ -7,6 +7,7 @@ as layers, at TREE/HOST/NAMESPACE/MODEL/TAG.
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -88,6 +89,16 @@ def find(name: Name) -> Model | None:
         if str(known).lower() == str(name).lower():
             return _model(known, store, manifest)
     return None
+
+
+def models() -> Iterator[Model]:
+    """Every model that `find` would give. Those that it would refuse are left out."""
+    seen = set()
+    for name, store, manifest in _manifests():
+        if str(name).lower() not in seen:
+            seen.add(str(name).lower())
+            with suppress(Unreadable):
+                yield _model(name, store, manifest)
 
 
 def other_tags(name: Name) -> list[str]:
