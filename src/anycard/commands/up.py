@@ -6,13 +6,12 @@ from pathlib import Path
 
 from anycard.build.images.recipe import PLATFORMS
 from anycard.check import draft_options
-from anycard.errors import AnycardError
-from anycard.hardware import catalog, containers, detect, drivers
+from anycard.hardware import catalog
 from anycard.pick import offer
-from anycard.process import say
 from anycard.profile import exposure, flags, profiles
 from anycard.secrets import credentials
-from anycard.serve import devices, signals
+from anycard.serve import signals
+from anycard.serve.up import platforms
 from anycard.serve.up.request import Request
 
 SPECULATION = "speculative-config"
@@ -24,7 +23,7 @@ org/name-GGUF[:Q4_K_M] or a name in Ollama. Any of vLLM's own flags may follow, 
 
 def main(parser: argparse.ArgumentParser, argv: list[str], root: Path = Path("/")) -> int:
     own, request = _parse(parser, argv)
-    platform, runtime = _platform(request, root)
+    platform, runtime = platforms.choose(request, root)
     if own.is_bare and platform != "cpu":
         request = offer.request_for(request, platform, root)
     profile = request.profile(platform)
@@ -107,34 +106,3 @@ def _parse(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.N
     own.is_bare = not names
     source = names[0] if names else profiles.DEFAULT
     return own, Request(source, args, own.target, cards, own.name, own.native, own.dry_run)
-
-
-def _platform(request: Request, root: Path) -> tuple[str, containers.ContainerRuntime | None]:
-    """The platform to serve on, and the container runtime, or None to serve without one."""
-    asked = {card.arch.target for card in request.cards}
-    if request.target:
-        asked.add(PLATFORMS[request.target])
-    if request.native:
-        asked.add("cpu")
-    if len(asked) > 1:
-        cause = f"the options ask for both {' and '.join(sorted(asked))}"
-        raise AnycardError(cause, "A model runs on one vendor's cards: drop one.")
-    wanted = next(iter(asked), None) or request.profile("cpu").target
-    adapters = [] if wanted else detect.adapters(root)
-    cards = detect.worth_serving(adapters)
-    platform = wanted or devices.best_platform(cards)
-    if platform == "cpu":
-        for finding in drivers.findings(cards, root) or detect.unserved_cards(adapters):
-            say(f"warning: this runs on the CPU, since {finding.message}. {finding.fix}")
-    if request.native:
-        return platform, None
-    try:
-        return platform, containers.connect()
-    except containers.NoContainerRuntime as absent:
-        if wanted in (None, "cpu"):
-            unused = f" To use the cards: {absent.fix}" if platform != "cpu" else ""
-            say(f"{absent.cause}, so this runs on the CPU, without a container.{unused}")
-            return "cpu", None
-        if request.dry_run:
-            return platform, None
-        raise

@@ -7,11 +7,14 @@ from contextlib import contextmanager
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
+def caught() -> list[signal.Signals]:
+    """Under nohup, SIGHUP is ignored and stays so."""
+    return [s for s in STOPS if s != signal.SIGHUP or signal.getsignal(s) != signal.SIG_IGN]
+
+
 @contextmanager
 def handled(handler: Callable[..., object]) -> Iterator[None]:
-    # Under nohup, SIGHUP is ignored and stays so.
-    caught = [s for s in STOPS if s != signal.SIGHUP or signal.getsignal(s) != signal.SIG_IGN]
-    before = {stop: signal.signal(stop, handler) for stop in caught}
+    before = {stop: signal.signal(stop, handler) for stop in caught()}
     try:
         yield
     finally:

@@ -17,16 +17,16 @@ def mask(image: Manifest, env: Mapping[str, str], root: Path = Path("/")) -> Map
     selectors = (*devices.MASKS.get(image.platform, ()), *OTHER_SELECTORS.get(image.platform, ()))
     if any(map(env.get, selectors)):
         return {}
-    given = _given(detect.adapters(root), image.platform, root)
-    wanted = detect.worth_serving([card for card in given if card.chip in image.archs])
-    if len(wanted) in (0, len(given)):
+    own = given(detect.adapters(root), image.platform, root)
+    wanted = detect.worth_serving([card for card in own if card.chip in image.archs])
+    if len(wanted) in (0, len(own)):
         return {}
-    hidden = ", ".join(card.name for card in given if card not in wanted)
+    hidden = ", ".join(card.name for card in own if card not in wanted)
     say(f"not using the {hidden}; {selectors[0]} chooses the cards")
-    return devices.showing(image.platform, [given.index(card) for card in wanted])
+    return devices.showing(image.platform, [own.index(card) for card in wanted])
 
 
-def _given(adapters: Sequence[detect.Detected], platform: str, root: Path) -> list[detect.Detected]:
+def given(adapters: Sequence[detect.Detected], platform: str, root: Path) -> list[detect.Detected]:
     """The cards passed to the container, in the runtime's order. /sys lists all of the host's."""
     own = [card for card in adapters if card.target == platform and card.index is not None]
     return sorted((card for card in own if access.opens(card, root)), key=lambda c: c.index or 0)

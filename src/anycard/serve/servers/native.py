@@ -32,7 +32,7 @@ class Native:
         return self._folder / "log"
 
     def start(self, command: Sequence[str], env: Mapping[str, str]) -> None:
-        (self._folder / "native.json").write_text(self.record.to_json(), encoding="utf-8")
+        self._write_record()
         # `serve` takes the file over, and rotates it, once it starts the engine.
         with open(self._log, "ab", opener=log_file.private) as log:
             child = subprocess.Popen(
@@ -43,7 +43,20 @@ class Native:
                 stderr=log,
                 start_new_session=True,
             )
-        (self._folder / "process").write_text(_identity(child.pid) or "", encoding="utf-8")
+        self._write_identity(child.pid)
+
+    def adopt(self) -> None:
+        """Record this very process, which runs in the foreground, as the server."""
+        self._write_record()
+        self._write_identity(os.getpid())
+        self._log.write_text("It runs in the foreground, and logs there.\n", encoding="utf-8")
+
+    def _write_record(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        (self._folder / "native.json").write_text(self.record.to_json(), encoding="utf-8")
+
+    def _write_identity(self, pid: int) -> None:
+        (self._folder / "process").write_text(_identity(pid) or "", encoding="utf-8")
 
     def fault(self) -> str | None:
         return None if self._process() else "it ended"

@@ -32,6 +32,7 @@ class Record:
     asked: str  # A hash of the settings, by which a repeated `up` is recognized.
     folder: str
     tasks: list[str] = field(default_factory=list)  # What the smoke test must find it able to do.
+    is_router: bool = False  # A router has many models, so its `model` and `served_as` are empty.
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -1,5 +1,6 @@
 """Ends processes that may hold a card, and gives them the chance to release it first."""
 
+import os
 import signal
 import time
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from contextlib import suppress
 import psutil
 
 GRACE_S = 10
+LEFTOVER_S = 30
 
 
 def end(pids: Iterable[int]) -> None:
@@ -26,6 +28,27 @@ def end(pids: Iterable[int]) -> None:
     while (processes := list(filter(is_alive, processes))) and time.monotonic() < deadline:
         time.sleep(0.02)
     _send(processes, signal.SIGKILL)
+
+
+def end_session(leader: int) -> None:
+    """End what is left of an engine. A worker that stayed would keep the card's memory."""
+    end(one.pid for one in _in_session(leader) if not is_resource_tracker(one))
+    deadline = time.monotonic() + LEFTOVER_S
+    while (left := _in_session(leader)) and time.monotonic() < deadline:
+        for member in left:
+            with suppress(psutil.Error):
+                is_tracker = is_resource_tracker(member)
+                member.send_signal(signal.SIGCONT if is_tracker else signal.SIGKILL)
+        time.sleep(0.1)
+
+
+def _in_session(leader: int) -> list[psutil.Process]:
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, ProcessLookupError):
+            if os.getsid(process.pid) == leader and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
 
 
 def is_resource_tracker(process: psutil.Process) -> bool:

@@ -11,8 +11,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-import psutil
-
 from anycard.explain import transcript
 from anycard.process import say
 from anycard.serve.supervisor import ending
@@ -22,7 +20,6 @@ HEARTBEAT = "ANYCARD_HEARTBEAT"
 RESTARTS = "ANYCARD_RESTARTS"
 PR_SET_PDEATHSIG = 1
 TICK_S = 0.5
-LEFTOVER_S = 30
 TEMPORARY_BYTES = 4 << 20
 IN_MEMORY = "/dev/shm"
 
@@ -68,7 +65,7 @@ class EngineProcess:
                 ending.end([self.process.pid])
                 self.process.wait()
         served_s = None if self._ready_at is None else time.monotonic() - self._ready_at
-        self._end_leftovers()
+        ending.end_session(self.process.pid)
         self.said.drain()
         os.close(self._heartbeat_read)
         os.close(self._heartbeat_write)
@@ -96,28 +93,6 @@ class EngineProcess:
                 say("the head has gone")
                 ending.end([self.process.pid])
             return
-
-    def _end_leftovers(self) -> None:
-        """A worker that stayed would keep the card's memory from the next run."""
-        ending.end(
-            one.pid for one in self._session_processes() if not ending.is_resource_tracker(one)
-        )
-        deadline = time.monotonic() + LEFTOVER_S
-        while (left := self._session_processes()) and time.monotonic() < deadline:
-            for member in left:
-                with suppress(psutil.Error):
-                    is_tracker = ending.is_resource_tracker(member)
-                    member.send_signal(signal.SIGCONT if is_tracker else signal.SIGKILL)
-            time.sleep(0.1)
-
-    def _session_processes(self) -> list[psutil.Process]:
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error, ProcessLookupError):
-                is_ours = os.getsid(process.pid) == self.process.pid
-                if is_ours and process.status() != psutil.STATUS_ZOMBIE:
-                    found.append(process)
-        return found
 
 
 def _room_for_temporary_files(env: Mapping[str, str]) -> dict[str, str]:

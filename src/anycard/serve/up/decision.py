@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from anycard.check import purpose, quant_choice, settings, verdict
+from anycard.check import purpose, verdict
 from anycard.check.verdict import QuantFit
-from anycard.checkpoint import reader, storage
+from anycard.checkpoint import storage
 from anycard.checkpoint.gguf import naming
-from anycard.checkpoint.gguf.places import Source
 from anycard.checkpoint.reader import Checkpoint
 from anycard.errors import AnycardError
 from anycard.findings import Finding
@@ -24,12 +23,11 @@ from anycard.serve.devices import Device
 from anycard.serve.servers import records
 from anycard.serve.servers.records import Record
 from anycard.serve.supervisor import restarts
-from anycard.serve.up import drafting, mounts, parsers, sizing, tasks
+from anycard.serve.up import drafting, mounts, parsers, sizing, sources, tasks
 from anycard.serve.up.request import Request
 
 PORTS = range(8000, 9000)
 LOOPBACK = "127.0.0.1"
-CPU_CACHE_SETTINGS = {"VLLM_CPU_KVCACHE_SPACE", *devices.SHARE_OPTIONS}
 
 
 class Refused(Exception):
@@ -64,11 +62,11 @@ def decide(
     available, use_all = _available_devices(request, profile, platform, adapters, others, root)
 
     gpus = [device.product for device in available]
-    found, quants = _checkpoint(profile, gpus, use_all)
+    found, quants = sources.checkpoint(profile, gpus, use_all)
     judge = partial(verdict.judge, found)
     size: Callable[[sizing.Args], sizing.Sized]
     if platform == "cpu":
-        is_set = bool(CPU_CACHE_SETTINGS & {*profile.args, *profile.env})
+        is_set = bool(sizing.CPU_CACHE_SETTINGS & {*profile.args, *profile.env})
         size = partial(sizing.on_cpu, judge, cache_is_set=is_set)
     else:
         size = partial(sizing.on_cards, judge, gpus, use_all=use_all)
@@ -119,23 +117,6 @@ def decide(
             *_choice_note(quants, found),
         ],
     )
-
-
-def _checkpoint(
-    profile: Profile, gpus: Sequence[catalog.Gpu], use_all: bool
-) -> tuple[Checkpoint, Sequence[QuantFit]]:
-    """Of a GGUF model with no tag, the best quant that fits `gpus`, and the list of them all."""
-    found = reader.find(profile.model, profile.revision)
-    if not isinstance(found, Source):
-        return found, ()
-    if not found.is_choice:
-        return reader.of_quant(found, found.only()), ()
-
-    def on_all_cards(checkpoint: Checkpoint) -> verdict.Verdict:
-        return sizing.at_most(partial(verdict.judge, checkpoint), gpus, profile.args, use_all)
-
-    best = quant_choice.best(found, on_all_cards, settings.whole(profile.args, sizing.CONTEXT))
-    return best.checkpoint, best.verdict.quants
 
 
 def _choice_note(quants: Sequence[QuantFit], found: Checkpoint) -> list[Finding]:

@@ -3,8 +3,8 @@
 import os
 import shlex
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +22,14 @@ from anycard.profile.writer import to_yaml
 from anycard.secrets import credentials
 from anycard.serve import devices
 from anycard.serve.servers import container, records
+from anycard.serve.servers.records import Record
 from anycard.serve.up import mounts
 from anycard.serve.up.decision import Decision
+from anycard.serve.up.sources import hub_cache
 
 PROFILE_NAME = "up"
 HUB_MOUNT = "/hub"
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
 # `up` applies these itself, on the host. Passed on, they would mean something else in a container.
 SETTLED_OPTIONS = ("host", "port", "device-ids", "download-dir")
 SETTLED_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", *(n for m in devices.MASKS.values() for n in m))
@@ -59,6 +62,24 @@ class Invocation:
         return "\n".join([*files, " ".join([*words, shlex.join(self.command)])])
 
 
+@dataclass(frozen=True)
+class Service:
+    """What a container is to run."""
+
+    record: Record
+    profiles: Mapping[str, Profile]  # By name.
+    mounts: Mapping[Path, Path]  # Each path in the container, with the host's. They are read-only.
+    environment: Mapping[str, str] = field(default_factory=dict)
+    cards: int = 0
+    is_offline: bool = True
+    command: Sequence[str] = ()  # In place of the image's own.
+    restart: str = "unless-stopped"
+
+    @property
+    def secrets(self) -> dict[str, str]:
+        return {n: text for one in self.profiles.values() for n, text in secrets_of(one).items()}
+
+
 def profile_text(profile: Profile, target: str) -> str:
     hidden = secrets_of(profile)
     fields = {
@@ -73,10 +94,6 @@ def profile_text(profile: Profile, target: str) -> str:
 
 def container_caches(image: str) -> Path:
     return cache.root() / "containers" / image
-
-
-def hub_cache() -> Path:
-    return Path(constants.HF_HUB_CACHE).absolute()
 
 
 def native(decision: Decision, commit: str | None) -> Invocation:
@@ -94,7 +111,20 @@ def native(decision: Decision, commit: str | None) -> Invocation:
 def composed(
     decision: Decision, commit: str | None, image: str, engine: ContainerRuntime | None
 ) -> Invocation:
-    record, profile = decision.record, _to_run(decision, commit)
+    profile = _to_run(decision, commit)
+    service = Service(
+        record=decision.record,
+        profiles={PROFILE_NAME: profile},
+        mounts=mounts.needed(profile),
+        environment=decision.mask,
+        cards=len(decision.seats),
+        is_offline=not mounts.needs_hub(profile),
+    )
+    return of_service(service, image, engine)
+
+
+def of_service(service: Service, image: str, engine: ContainerRuntime | None) -> Invocation:
+    record = service.record
     folder = records.folder(record.name)
     home, caches = Path(constants.HF_HOME).absolute(), container_caches(image)
     variables = dotenv.host_values(image) | {
@@ -104,7 +134,7 @@ def composed(
         "PORT": str(record.port),
         "BIND": f"[{record.host}]" if ":" in record.host else record.host,
         "MODELS": str(home),
-        "RESTART": "unless-stopped",
+        "RESTART": service.restart,
         # Run as the user who owns the cache. In a rootless container, that user is root.
         "RUN_AS": "0:0" if engine and engine.rootless else f"{os.getuid()}:{os.getgid()}",
     }
@@ -115,37 +145,39 @@ def composed(
         *("up", "--detach"),
     ]
     files = {
-        folder / "profiles" / f"{PROFILE_NAME}.yaml": profile_text(profile, record.target),
-        folder / "compose.yaml": _override(decision, profile, home, caches, engine),
+        folder / "profiles" / f"{name}.yaml": profile_text(profile, record.target)
+        for name, profile in service.profiles.items()
     }
-    hidden = secrets_of(profile)
+    files[folder / "compose.yaml"] = _override(service, home, caches, engine)
+    hidden = service.secrets
     for name in credentials.NAMES:
         if file := os.environ.get(variable := credentials.file_variable(name)):
             # Mounted as a secret, so that `docker inspect` does not show it.
             variables[variable], hidden[name] = str(Path(file).expanduser().absolute()), ""
-    if offline := _offline(profile):
+    if service.is_offline:
+        variables |= OFFLINE
         hidden["HF_TOKEN"] = ""  # It has no use there, and `docker inspect` would show it.
-    return Invocation(files, variables | offline, command, hidden, (home, hub_cache(), caches))
+    folders = (home, hub_cache(), caches, folder / "profiles")
+    return Invocation(files, variables, command, hidden, folders)
 
 
-def _override(
-    decision: Decision, profile: Profile, home: Path, caches: Path, engine: ContainerRuntime | None
-) -> str:
-    record = decision.record
-    environment: dict[str, str | None] = {**decision.mask, **dict.fromkeys(secrets_of(profile))}
+def _override(given: Service, home: Path, caches: Path, engine: ContainerRuntime | None) -> str:
+    record = given.record
+    environment: dict[str, str | None] = {**given.environment, **dict.fromkeys(given.secrets)}
     volumes = [_bind(caches, "/cache")]
     if hub_cache().resolve() != home.resolve() / "hub":
         volumes.append(_bind(hub_cache(), HUB_MOUNT))
         environment["HF_HUB_CACHE"] = HUB_MOUNT
-    for inside, outside in mounts.needed(profile).items():
+    for inside, outside in given.mounts.items():
         volumes.append(_bind(outside, str(inside)) | {"read_only": True})
     service = {
         "labels": {container.LABEL: record.to_json()},
+        "command": list(given.command),
         "environment": environment,
         "volumes": volumes,
     }
     service = {key: value for key, value in service.items() if value}
-    if record.target == "xpu" and len(decision.seats) > 1:
+    if record.target == "xpu" and given.cards > 1:
         service |= _addition("several-arcs")
     if engine and engine.selinux:
         service |= _addition("selinux")
@@ -184,7 +216,7 @@ def _to_run(decision: Decision, commit: str | None) -> Profile:
 
 def _offline(profile: Profile) -> dict[str, str]:
     """The model is downloaded already, and a start after a reboot must not wait for the network."""
-    return {} if mounts.needs_hub(profile) else {"HF_HUB_OFFLINE": "1"}
+    return {} if mounts.needs_hub(profile) else OFFLINE
 
 
 def secrets_of(profile: Profile) -> dict[str, str]:

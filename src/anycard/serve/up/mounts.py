@@ -38,8 +38,13 @@ def absolute(profile: Profile) -> Profile:
 
 def needs_hub(profile: Profile) -> bool:
     """Whether vLLM has more to fetch than the model: a drafter, an adapter, remote code."""
-    named = [text for option, text in _named(profile) if option in MODELS and not _exists(text)]
-    return any("/" in text for text in named) or profile.args.get("trust-remote-code") is True
+    return bool(on_hub(profile)) or profile.args.get("trust-remote-code") is True
+
+
+def on_hub(profile: Profile) -> list[tuple[str, str]]:
+    """The repositories that options name, each after its option."""
+    named = ((option, text) for option, text in _named(profile) if option in MODELS)
+    return [(option, text) for option, text in named if "/" in text and not _exists(text)]
 
 
 def needed(profile: Profile) -> dict[Path, Path]:

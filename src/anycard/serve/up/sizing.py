@@ -10,6 +10,7 @@ from anycard.check.search import CPU_CONTEXT, WANTED_CONTEXT
 from anycard.check.verdict import Verdict
 from anycard.hardware import catalog
 from anycard.profile.options import Value
+from anycard.serve import devices
 
 Args = Mapping[str, Value]
 Judge = Callable[[Sequence[catalog.Gpu], Args], Verdict]  # `anycard check` of one checkpoint.
@@ -18,6 +19,7 @@ CONTEXT, CACHE = "max-model-len", "kv-cache-memory-bytes"
 SPLIT_CODES = ("tp-vs-heads", "tp-vs-group-size")
 CPU_REQUESTS = 4
 CPU_CACHE_IF_UNKNOWN = "4G"
+CPU_CACHE_SETTINGS = {"VLLM_CPU_KVCACHE_SPACE", *devices.SHARE_OPTIONS}
 GIB = 1 << 30
 
 
@@ -48,16 +50,21 @@ def on_cards(judge: Judge, cards: Sequence[catalog.Gpu], args: Args, *, use_all:
         if last.may_run and not (is_cramped or last.verdict.concessions):
             break
     best = max(tried, key=_preference)
-    if not best.may_run:
-        return best
-    verdict = best.verdict
-    added = best.added | needs.as_args(verdict.needs)
-    if CONTEXT not in args:
+    return completed(judge, cards[: best.count], args, best)
+
+
+def completed(judge: Judge, cards: Sequence[catalog.Gpu], args: Args, sized: Sized) -> Sized:
+    """With the options that its verdict needs, and a context if none is set."""
+    if not sized.may_run:
+        return sized
+    verdict = sized.verdict
+    added = sized.added | needs.as_args(verdict.needs)
+    if CONTEXT not in args and CONTEXT not in sized.added:
         # Near the limit our estimate could be too high, so there vLLM chooses the length.
         is_roomy = CONTEXT not in verdict.needs and verdict.concurrent_requests >= 2
         added[CONTEXT] = str(verdict.max_context) if is_roomy else "auto"
-    final = judge(cards[: best.count], {**args, **added})
-    return Sized(best.count, added, _with_reasons(final, verdict))
+    final = judge(cards, {**args, **added})
+    return Sized(sized.count, added, _with_reasons(final, verdict))
 
 
 def _with_reasons(final: Verdict, first: Verdict) -> Verdict:

@@ -16,21 +16,13 @@ from anycard.serve.servers.native import Native
 from anycard.serve.servers.records import Record
 from anycard.serve.servers.running import Server, url
 from anycard.serve.supervisor import log_file
-from anycard.serve.up import examples, invocation, smoke_test, waiting
+from anycard.serve.up import examples, invocation, smoke_test, sources, waiting
 from anycard.serve.up.decision import Decision
 from anycard.serve.up.image import Image
 
 
 def to_download(decision: Decision) -> Download | None:
-    """None for a folder, and for a cached copy that stands in for a hub out of reach."""
-    profile, subject = decision.profile, decision.subject
-    if subject.folder:
-        return None
-    if subject.repository:
-        cache = invocation.hub_cache()
-        return download.plan(subject.repository, subject.revision, cache, only=subject.shards)
-    mistral = profile.text("load-format") == "mistral"
-    return download.plan(profile.model, profile.revision, invocation.hub_cache(), mistral=mistral)
+    return sources.to_download(decision.profile, decision.subject)
 
 
 def start(
