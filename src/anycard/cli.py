@@ -20,6 +20,7 @@ COMMANDS = {
     "pick": "say which models to run on a card, with a command for each",
     "check": "say whether a model will run on a card, before downloading it",
     "up": "check, download and start a model, and test its answers",
+    "router": "serve many models from one port, loading each when it is asked for",
     "down": "stop the servers that `up` started",
     "status": "list the servers that `up` started",
     "logs": "show the log of a server that `up` started",
@@ -44,7 +45,7 @@ COMMANDS = {
 # not masked, and they leave out any setting that holds a secret.
 _PRINT_A_FILE = ("import", "profiles", "render")
 # These import the hub's library even for a model in a folder, or start an engine that does.
-_NEED_THE_HUB = ("up", "serve", "vllm", "verify", "bench")
+_NEED_THE_HUB = ("up", "router", "serve", "vllm", "verify", "bench")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -14,6 +14,16 @@ RESTART_POLICY = "ANYCARD_RESTART_POLICY"
 FROM_THE_STARTER = (PUBLISHED_ON, RESTART_POLICY)  # These describe a container, not a profile.
 
 
+def address(host: str) -> str:
+    """--host as an address, which is what a container's port is published on."""
+    try:
+        return str(ipaddress.ip_address("127.0.0.1" if host == "localhost" else host))
+    except ValueError:
+        raise AnycardError(
+            f"--host cannot be '{host}'", "Use an address, such as 0.0.0.0."
+        ) from None
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip().strip("[]")).is_loopback

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +26,7 @@ from anycard.serve.supervisor.policy import Policy
 
 FIRST_PROMPT = "The capital of France is"
 STOP_S = 10
+PORTS = range(8000, 9000)
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,18 @@ def free_address(host: str, port: str) -> Address:
             "Use an address of this machine, and a port above 1023.",
         ) from None
     return Address(host, int(port))
+
+
+def first_free(host: str, held: Collection[int]) -> Address:
+    """`held` are the ports of servers that may not be listening yet."""
+    for port in PORTS:
+        try:
+            if port not in held:
+                return free_address(host, str(port))
+        except AnycardError as error:
+            if "in use" not in error.cause:
+                raise
+    raise AnycardError(f"ports {PORTS[0]} to {PORTS[-1]} are in use", "Name one with --port.")
 
 
 def run(

@@ -1,6 +1,5 @@
 """Turns a request into everything that is to be run, without changing anything."""
 
-import ipaddress
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +25,6 @@ from anycard.serve.supervisor import restarts
 from anycard.serve.up import drafting, mounts, parsers, sizing, sources, tasks
 from anycard.serve.up.request import Request
 
-PORTS = range(8000, 9000)
 LOOPBACK = "127.0.0.1"
 
 
@@ -200,13 +198,7 @@ def _is_here(wanted: catalog.Gpu, cards: Sequence[detect.Detected]) -> bool:
 
 
 def _address(profile: Profile, others: Sequence[Record]) -> restarts.Address:
-    host = profile.text("host") or LOOPBACK
-    try:
-        host = str(ipaddress.ip_address(LOOPBACK if host == "localhost" else host))
-    except ValueError:
-        raise AnycardError(
-            f"--host cannot be '{host}'", "Use an address, such as 0.0.0.0."
-        ) from None
+    host = exposure.address(profile.text("host") or LOOPBACK)
     exposure.require_safe(host)
     holders = {str(record.port): record.name for record in others}
     if port := profile.text("port"):
@@ -214,11 +206,4 @@ def _address(profile: Profile, others: Sequence[Record]) -> restarts.Address:
             fix = f"Pick another, or run `anycard down {holders[port]}`."
             raise AnycardError(f"port {port} belongs to {holders[port]}", fix)
         return restarts.free_address(host, port)
-    for number in map(str, PORTS):
-        try:
-            if number not in holders:
-                return restarts.free_address(host, number)
-        except AnycardError as error:
-            if "in use" not in error.cause:
-                raise
-    raise AnycardError(f"ports {PORTS[0]} to {PORTS[-1]} are in use", "Name one with --port.")
+    return restarts.first_free(host, [record.port for record in others])

@@ -1,0 +1,1 @@
+"""Enough of Ollama's API for its clients, translated to OpenAI's."""
