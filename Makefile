@@ -11,8 +11,8 @@ ANYCARD := scripts/anycard
 DEV := bin=$$(scripts/venv.sh host dev) && PYTHONPATH=src "$$bin/python"
 ENGINE := $(ANYCARD) python --with-tests
 
-.PHONY: help serve build image test test-quick test-engine test-plugin test-formats test-runner test-system \
-	test-runner-features test-images test-producers test-tasks bench bench-accuracy bench-loading bench-speculation bench-tools soak lint generate catalogue lock patches-check patches-open patches-export patches-try
+.PHONY: help serve build image test test-quick test-engine test-plugin test-formats test-runner test-router test-system \
+	test-runner-features test-images test-producers test-tasks bench bench-accuracy bench-loading bench-router bench-speculation bench-tools soak soak-router lint generate catalogue lock patches-check patches-open patches-export patches-try
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 17
@@ -31,7 +31,7 @@ image: ## Build the image anycard:TARGET: [TARGET=cpu|xpu|rocm|cuda|blackwell] [
 test: build ## Run every test: [THOROUGH=1]
 	@$(ANYCARD) build --baseline
 	@$(MAKE) --no-print-directory --jobs=2 --keep-going \
-		test-quick test-system test-plugin test-formats test-runner
+		test-quick test-system test-router test-plugin test-formats test-runner
 
 test-quick: ## Test the host tool and the planner, without the engine
 	@$(DEV) -m pytest -q tests/host tests/kit/test_logic.py
@@ -41,6 +41,9 @@ test-engine: test-plugin test-formats ## Test the patched engine and the plugin
 test-plugin:
 	@$(ENGINE) -m pytest -q tests/kernels
 	@$(ENGINE) -m pytest -q tests/engine
+
+test-router: ## Test the router's loading, limits and APIs, with stubs for its engines
+	@$(ENGINE) -m pytest -q tests/router
 
 test-formats:
 	@$(ANYCARD) build --baseline
@@ -80,6 +83,12 @@ bench: ## Compare anycard, the baseline engine and llama.cpp on this CPU: [BENCH
 
 soak: ## Send 2,000 mixed requests to a server of its own on loopback: [PROFILE=]
 	@bin=$$(scripts/venv.sh host dev) && PYTHONPATH=src:tests exec "$$bin/python" benchmarks/soak.py
+
+soak-router: ## Send 500 requests over three models to a router, and kill an engine on the way
+	@bin=$$(scripts/venv.sh host dev) && PYTHONPATH=src:tests exec "$$bin/python" benchmarks/router_soak.py
+
+bench-router: ## Time 16 streams through the router, and straight to its engine
+	@bin=$$(scripts/venv.sh host dev) && PYTHONPATH=src:tests exec "$$bin/python" benchmarks/router_overhead.py
 
 bench-accuracy: ## Compare SmolLM2's perplexity on each CPU path with its weights dequantized
 	@$(ENGINE) -c 'import runpy, sys; sys.path.append("tests"); \

@@ -33,10 +33,10 @@ from anycard_engine.router.server import Server
 from anycard_engine.router.upstream import Upstream
 
 
-async def serve(given: Handover, sockets: Path, shows_logs: bool) -> None:
+async def serve(given: Handover, launcher: Launcher, sockets: Path, shows_logs: bool) -> None:
     settings, machine = given.settings, given.machine
     env = {name: value for name, value in os.environ.items() if name not in layouts.WITHHELD}
-    host = Host(Launcher(), env | {layouts.ROUTED: "1"}, sockets, shows_logs)
+    host = Host(launcher, env | {layouts.ROUTED: "1"}, sockets, shows_logs)
     plan = partial(layouts.plan, machine=machine, is_alone=len(given.models) == 1)
     pool = Pool(settings, machine, plan, partial(Engine, host))
     upstream, in_flight = Upstream(Offer(given.models), pool), InFlight(limits.QUEUE)
@@ -76,15 +76,14 @@ async def serve(given: Handover, sockets: Path, shows_logs: bool) -> None:
         await host.launcher.close()
 
 
-def main() -> None:
-    given = handover.receive(int(sys.argv[1]))
+def main(given: Handover, launcher: Launcher) -> None:
     # A terminal gets our own few lines. Anything else is a log, and programs read all of it.
     shows_logs = given.settings.is_verbose or not sys.stderr.isatty()
     logging.basicConfig(format="%(levelname)s %(asctime)s %(message)s", level=logging.INFO)
     connections.raise_descriptor_limit()
     try:
         with output.relayed(os.environ), tempfile.TemporaryDirectory(prefix="anycard-") as sockets:
-            uvloop.run(serve(given, Path(sockets), shows_logs))
+            uvloop.run(serve(given, launcher, Path(sockets), shows_logs))
     except AnycardError as error:
         say(str(error))
         sys.exit(2)
@@ -95,4 +94,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(handover.receive(int(sys.argv[1])), Launcher())

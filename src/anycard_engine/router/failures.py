@@ -25,10 +25,9 @@ class Failure(Refusal):
     """A request that was admitted, and cannot be answered."""
 
     def __init__(self, status: HTTPStatus, error: AnycardError) -> None:
+        message = redaction.without_secrets(str(error).strip())
         # A client's own text may hold half of a surrogate pair, which UTF-8 cannot encode.
-        super().__init__(
-            status, redaction.without_secrets(str(error)).encode(errors="replace").decode()
-        )
+        super().__init__(status, message.encode(errors="replace").decode())
         self.error = error
 
     def body(self) -> dict[str, Any]:
