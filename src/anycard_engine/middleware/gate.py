@@ -23,7 +23,7 @@ class Gate(Admission):
         takes_browsers: bool,
         with_cors: Callable[[ASGIApp], ASGIApp] = lambda answer: answer,
     ) -> None:
-        self._engine = lambda: getattr(state, "engine_client", None)
+        self._state = state
         self._health = Health(self._engine, state.traffic, limits.read(os.environ).hang_s)
         super().__init__(
             app,
@@ -33,6 +33,9 @@ class Gate(Admission):
             takes_browsers=takes_browsers,
             with_cors=with_cors,
         )
+
+    def _engine(self) -> Any:
+        return getattr(self._state, "engine_client", None)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan":

@@ -68,7 +68,7 @@ class Request(BaseModel):
         try:
             if self.keep_alive in (None, ""):
                 return None
-            return settings.seconds(self.keep_alive, "keep_alive")  # type: ignore[arg-type]
+            return settings.seconds(self.keep_alive, "keep_alive")
         except AnycardError as error:
             raise bad_request(error.cause, error.fix) from None
 
