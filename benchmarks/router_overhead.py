@@ -13,11 +13,10 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
 import requests
 
 from anycard.profile import profiles
-from support.servers import ANYCARD, free_port, serving
+from support.servers import ANYCARD, engine_socket, free_port, serving
 
 TARGET = 1.05
 EVENT = b"data: {"
@@ -75,8 +74,7 @@ def main():
     ):
         requests.post(f"{url}/api/generate", json={}, timeout=600).raise_for_status()
         [model] = requests.get(f"{url}/router/status", timeout=60).json()["models"]
-        sockets = {one.laddr for one in psutil.Process(model["pid"]).net_connections("unix")}
-        [private] = [path for path in sockets if Path(path).parent.name.startswith("anycard-")]
+        private = engine_socket(model["pid"])
         paths = {
             "direct": lambda: unix_socket(private),
             "router": lambda: socket.create_connection(("127.0.0.1", port)),

@@ -8,6 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import psutil
 import requests
 
 ROOT = Path(__file__).parents[2]
@@ -49,6 +50,13 @@ def serving(command, port, log, timeout=1800, **popen):
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(server.pid, signal.SIGKILL)
+
+
+def engine_socket(pid):
+    """The path at which an engine of a router's listens."""
+    paths = {one.laddr for one in psutil.Process(pid).net_connections("unix")}
+    [path] = [path for path in paths if Path(path).parent.name.startswith("anycard-")]
+    return path
 
 
 def _healthy(url):

@@ -3,9 +3,11 @@
 import json
 import math
 import os
+import re
 import subprocess
 
 import anthropic
+import httpx2
 import ollama
 import openai
 import pytest
@@ -13,7 +15,7 @@ import requests
 import yaml
 
 from support.containers import output
-from support.servers import ANYCARD, free_port, serving, user_env
+from support.servers import ANYCARD, engine_socket, free_port, serving, user_env
 
 KEY = "a-key-for-this-test"
 GRANITE, SMALL = "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -147,6 +149,21 @@ def test_each_client_raises_its_own_error_for_an_unknown_model(url, ollamas):
         )
     with pytest.raises(ollama.ResponseError, match="not found"):
         ollamas.chat("x/y", QUESTION)
+
+
+def test_an_engine_sleeps_and_wakes_through_its_private_socket_alone(url, ollamas):
+    """A CPU's worker keeps its weights where they are, but vLLM pauses and resumes all the same."""
+    ollamas.generate(GRANITE)
+    status = requests.get(f"{url}/router/status", headers={"x-api-key": KEY}, timeout=60).json()
+    socket = engine_socket(next(one["pid"] for one in status["models"] if one["name"] == GRANITE))
+    with httpx2.Client(
+        transport=httpx2.HTTPTransport(uds=socket), base_url="http://e", timeout=60
+    ) as engine:
+        assert {engine.post(path).status_code for path in ("/sleep", "/collective_rpc")} == {404}
+        assert engine.post("/anycard/sleep").is_success
+        assert re.search(r'sleep_state="awake"} 0', engine.get("/metrics").text)
+        assert engine.post("/anycard/wake").is_success
+    assert "Paris" in ollamas.chat(GRANITE, QUESTION, options={"temperature": 0}).message.content
 
 
 def test_it_stays_up_in_a_container_until_down(image, env):

@@ -70,7 +70,7 @@ def _from_the_host(args: argparse.Namespace, asked: Settings, root: Path) -> int
             return starting.already_up(other)
     asked = replace(asked, port=_port(args.port, asked.host, [other.port for other in others]))
     here = starting.without_busy_cards(machine.find(platform, asked, os.environ, root), others)
-    record = starting.record_for(asked, here, digest, others)
+    record = starting.record_for(asked, here, digest, others, is_native=runtime is None)
     if runtime is None and not args.detach:
         _serve(args.models, asked, here, partial(starting.adopt, record))
     models = named.models(args.models, here)
@@ -98,6 +98,7 @@ def _serve(
         isa.current()  # Raises if this CPU is not supported.
     models = named.models(names, here)
     installed.current()
+    restarts.free_address(asked.host, str(asked.port))  # Again, after a download or a build.
     family = socket.AF_INET6 if ":" in asked.host else socket.AF_INET
     listener = socket.create_server((asked.host, asked.port), family=family, backlog=BACKLOG)
     handover.become_the_server(Handover(asked, here, models, listener.detach(), adopt()))

@@ -5,14 +5,16 @@ import os
 import time
 import uuid
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 
 from anycard.errors import AnycardError
 from anycard.process import say
+from anycard.profile.options import Value
 from anycard.serve import limits
 from anycard.serve.router.layouts import SLEEP_ROUTE, WAKE_ROUTE, Layout
 from anycard.serve.router.offer import Model
@@ -47,7 +49,7 @@ class Engine:
         self._process: Process | None = None
         # A new connection is cheap here, and one that is reused can be closed under a request.
         connector = aiohttp.UnixConnector(str(self._socket), limit=0, force_close=True)
-        self.http = aiohttp.ClientSession(
+        self._http = aiohttp.ClientSession(
             "http://engine",
             connector=connector,
             timeout=aiohttp.ClientTimeout(total=None),
@@ -57,6 +59,14 @@ class Engine:
     @property
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
+
+    def request(
+        self, method: str, path: str, **options: Any
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        """It raises one of BROKEN if the engine has gone."""
+        if self._http.closed:
+            raise ConnectionError
+        return self._http.request(method, path, allow_redirects=False, **options)  # type: ignore[no-any-return]
 
     async def start(self) -> None:
         """Return once it serves, or raise the reason why not. Either way, call `stop` later."""
@@ -86,18 +96,18 @@ class Engine:
 
     def _arguments(self) -> list[str]:
         profile = self.layout.profile
-        ours = {
+        ours: dict[str, Value] = {
             "uds": str(self._socket),
             "served-model-name": (self._model.name,),
             "disable-uvicorn-access-log": True,  # The router logs each request itself.
         }
         if self.layout.can_sleep:
             ours["enable-sleep-mode"] = True
-        return replace(profile, args=profile.args | ours).serve_arguments()  # type: ignore[arg-type]
+        return replace(profile, args=profile.args | ours).serve_arguments()
 
     async def _answers(self) -> bool:
         with suppress(*BROKEN):
-            async with asyncio.timeout(HEALTH_S), self.http.get("/v1/models") as reply:
+            async with asyncio.timeout(HEALTH_S), self.request("GET", "/v1/models") as reply:
                 if reply.ok:
                     self.context = (await reply.json())["data"][0].get("max_model_len")
                     return True
@@ -125,10 +135,13 @@ class Engine:
         os.close(self._beats_in)
 
     async def is_well(self) -> bool:
-        with suppress(*BROKEN):
-            async with asyncio.timeout(HEALTH_S), self.http.get("/health") as reply:
+        try:
+            async with asyncio.timeout(HEALTH_S), self.request("GET", "/health") as reply:
                 return bool(reply.ok)
-        return False
+        except TimeoutError:
+            return True  # It may only be busy. If it hangs, its heartbeat shows that.
+        except BROKEN:
+            return False
 
     async def sleep(self) -> bool:
         return await self._command(SLEEP_ROUTE)
@@ -139,7 +152,7 @@ class Engine:
 
     async def _command(self, route: str) -> bool:
         with suppress(*BROKEN):
-            async with asyncio.timeout(SLEEP_S), self.http.post(route) as reply:
+            async with asyncio.timeout(SLEEP_S), self.request("POST", route) as reply:
                 return bool(reply.ok)
         return False
 
@@ -151,10 +164,7 @@ class Engine:
     async def stop(self) -> None:
         await self._end()
         self._socket.unlink(missing_ok=True)
-        # Each request that is left has lost its connection by now, and must still see that error.
-        while self.requests:
-            await asyncio.sleep(POLL_S)
-        await self.http.close()
+        await self._http.close()
 
     async def _end(self) -> None:
         if self._process is None:

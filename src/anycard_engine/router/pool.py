@@ -57,7 +57,7 @@ class Pool:
         if slot.plan is None:
             try:
                 slot.plan = await asyncio.to_thread(self._plan, slot.model)
-            except (AnycardError, OSError) as error:
+            except Exception as error:
                 raise _load_failure(slot, error) from None
             for finding in slot.plan.findings:
                 say(f"warning: {slot.model.name}: {finding.message}. {finding.fix}")
@@ -112,7 +112,6 @@ class Pool:
         except Failure as failure:
             _fail(slot, failure)
         except Exception as error:  # No fault of ours may leave its clients waiting.
-            logger.exception("Loading %s failed.", slot.model.name)
             _fail(slot, _load_failure(slot, error))
         finally:
             slot.loading = None
@@ -238,6 +237,8 @@ class Pool:
 
 
 def _load_failure(slot: Slot, error: Exception) -> Failure:
+    if not isinstance(error, AnycardError | OSError):
+        logger.error("Loading %s met a fault in anycard.", slot.model.name, exc_info=error)
     if not isinstance(error, AnycardError):
         error = AnycardError(str(error) or type(error).__name__, "See the router's log.")
     named = AnycardError(f"{slot.model.name} did not load: {error.cause}", error.fix, error.code)

@@ -87,8 +87,8 @@ class Reports:
 
 
 async def _scrape(engine: Engine) -> str:
-    with suppress(*BROKEN, RuntimeError):  # The last means that it was unloaded meanwhile.
-        async with asyncio.timeout(SCRAPE_S), engine.http.get("/metrics") as reply:
+    with suppress(*BROKEN):
+        async with asyncio.timeout(SCRAPE_S), engine.request("GET", "/metrics") as reply:
             return str(await reply.text()) if reply.ok else ""
     return ""
 

@@ -53,6 +53,7 @@ class Server(uvicorn.Server):  # type: ignore[misc]
 
         for number in signals.caught():
             loop.add_signal_handler(number, on_signal, number)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOPS)  # The handover blocked them.
         serving = asyncio.create_task(self.serve(sockets=[]))
         while not (self.started or serving.done()):
             await asyncio.sleep(0.01)

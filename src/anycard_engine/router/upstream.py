@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -17,6 +17,7 @@ from anycard_engine.router.slot import Slot, State
 
 # The fields that limit an answer's length, in each of the APIs.
 LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+TRIES = 2
 Body = Callable[[Engine], object]  # What to send, once the engine's context is known.
 
 
@@ -65,36 +66,23 @@ class Upstream:
         An engine can be dead for a moment before we know. So a request that it has not begun to
         answer is sent once more, to a new one.
         """
-        for is_last_try in (False, True):
-            async with self.pool.using(slot, keep_s) as engine:
-                reply = await self._send(slot, engine, path, body(engine), headers)
-                if reply is None and not is_last_try:
-                    continue
-                if reply is None:
-                    raise lost(slot.model)
+        for _ in range(TRIES):
+            async with self.pool.using(slot, keep_s) as engine, AsyncExitStack() as stack:
                 try:
-                    yield reply
+                    reply = await stack.enter_async_context(
+                        engine.request("POST", path, data=body(engine), headers=headers)
+                    )
                 except BROKEN:
-                    raise lost(slot.model) from None
-                finally:
-                    reply.close()
-                return
-
-    async def _send(
-        self, slot: Slot, engine: Engine, path: str, data: object, headers: Mapping[str, str]
-    ) -> aiohttp.ClientResponse | None:
-        try:
-            reply = await engine.http.post(path, data=data, headers=headers, allow_redirects=False)
-        except BROKEN:
-            reply = None
-        if reply is not None and reply.status < HTTPStatus.INTERNAL_SERVER_ERROR:
-            return reply
-        if await engine.is_well():  # Then the request itself is at fault.
-            return reply
-        if reply is not None:
-            reply.close()
-        self.pool.lose(slot, engine)
-        return None
+                    reply = None
+                has_failed = reply is None or reply.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+                if has_failed and not await engine.is_well():
+                    self.pool.lose(slot, engine)
+                elif reply is not None:  # A healthy engine's error is the request's own.
+                    with suppress(*BROKEN):
+                        yield reply
+                        return
+                    break
+        raise lost(slot.model)
 
 
 def fitted(request: Mapping[str, Any], model: Model, context: int | None) -> dict[str, Any]:

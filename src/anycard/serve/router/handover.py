@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from anycard.build import installed
+from anycard.serve import signals
 from anycard.serve.router.machine import Machine
 from anycard.serve.router.offer import Model
 from anycard.serve.router.settings import Settings
@@ -34,6 +36,8 @@ def become_the_server(given: Handover) -> NoReturn:
             os.set_inheritable(descriptor, True)
         sys.stdout.flush()
         command = [str(built.python), "-P", "-m", "anycard_engine.router", str(file.fileno())]
+        # A stop waits until the server can handle it, and so clean up after itself.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOPS)
         os.execve(command[0], command, env)
 
 

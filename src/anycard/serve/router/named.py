@@ -13,7 +13,7 @@ import huggingface_hub as hf
 
 from anycard.checkpoint import download, hub, hub_cache, library
 from anycard.checkpoint.faults import Unreadable
-from anycard.checkpoint.gguf import naming
+from anycard.checkpoint.gguf import naming, ollama
 from anycard.errors import AnycardError
 from anycard.profile import options, profiles
 from anycard.profile.profiles import Profile
@@ -59,7 +59,9 @@ def _model(typed: str, machine: Machine) -> Model:
     path, exact = _on_disk(cleaned, machine)
     for option, repository in mounts.on_hub(cleaned):
         _fetch_companion(option, repository)
-    own = [file.stem] if file else naming.served_as(typed, exact)
+    own = [file.stem] if file else naming.served_as(typed.removeprefix(ollama.SCHEME), exact)
+    if path.is_file():
+        own = [*own, naming.short(exact)]
     name, *aliases = dict.fromkeys((*served, *own, typed, profile.model, exact))
     files = [path] if path.is_file() else [one for one in path.glob("*") if one.is_file()]
     return Model(

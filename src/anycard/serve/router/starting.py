@@ -54,9 +54,17 @@ def digest(names: Sequence[str], settings: Settings, platform: str) -> str:
 
 
 def record_for(
-    settings: Settings, machine: Machine, asked: str, others: Sequence[Record]
+    settings: Settings,
+    machine: Machine,
+    asked: str,
+    others: Sequence[Record],
+    *,
+    is_native: bool = False,
 ) -> Record:
-    name = NAME if all(other.name != NAME for other in others) else f"{NAME}-{settings.port}"
+    # With --native, Docker is not asked, so a router in a container shows only by its files.
+    is_in_a_container = is_native and (records.folder(NAME) / "compose.yaml").exists()
+    is_taken = is_in_a_container or any(other.name == NAME for other in others)
+    name = f"{NAME}-{settings.port}" if is_taken else NAME
     numbers = map(machine.number, range(len(machine.devices)))
     return Record(
         name=name,
