@@ -112,7 +112,10 @@ def _parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespa
     parser.epilog, parser.allow_abbrev = EPILOG, False
     add = parser.add_argument
     add(
-        "models", nargs="*", metavar="MODEL", help="default: $ROUTER_MODELS, else all that you have"
+        "models",
+        nargs="*",
+        metavar="MODEL",
+        help="a model to offer (default: $ROUTER_MODELS, else all that you have)",
     )
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", help="the port to listen on (default: the first free one from 8000)")
