@@ -107,4 +107,6 @@ def _remove(server: Server) -> None:
 def announce(record: Record, kind: str) -> None:
     """Print the server's URL, and a request to try on the route `kind`."""
     print(f"\n{record.served_as} is up at {url(record)}/v1\n\n{examples.of(record, kind)}\n")
+    if kind == "chat/completions":
+        print(f"`anycard chat {record.name}` talks to it.")
     print(f"`anycard logs {record.name}` shows its log, and `anycard down {record.name}` stops it.")
