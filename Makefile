@@ -17,8 +17,8 @@ ENGINE := $(ANYCARD) python --with-tests
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 17
 
-serve: ## Serve on this machine's CPU, without Docker: [PROFILE=] [PORT=8000]
-	@exec $(ANYCARD) serve $${PORT:+--port "$$PORT"}
+serve: ## Serve on this machine's CPU, without Docker: [PROFILE=] [PORT=8000] [VERBOSE=1]
+	@exec $(ANYCARD) serve $${PORT:+--port "$$PORT"} $(if $(filter-out 0,$(VERBOSE)),--verbose)
 
 build: ## Build the engine for this machine's CPU
 	@$(ANYCARD) build

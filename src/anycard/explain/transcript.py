@@ -15,7 +15,7 @@ from anycard.explain.events import REFUSAL
 
 KEPT_BYTES = 2**19  # From each end.
 DRAIN_S = 5  # An orphaned worker can hold a pipe open for ever.
-_OUR_LINE = re.compile(r"(?m)(?:^|\r|\] ?|\) )(anycard: [^\r\n]*)")
+OUR_LINE = re.compile(r"(?m)(?:^|\r|\] ?|\) )(anycard: [^\r\n]*)")
 
 
 class Transcript:
@@ -51,7 +51,7 @@ class Transcript:
         """Says why the engine ended with `status`, unless it has said so in a line of our own."""
         with self._lock:
             text = self._kept.decode(errors="replace")
-        if status > 0 and any(map(REFUSAL.fullmatch, _OUR_LINE.findall(text))):
+        if status > 0 and any(map(REFUSAL.fullmatch, OUR_LINE.findall(text))):
             return
         # A killed process logs nothing, so add the line that a shell or compose would print.
         ending = f"the engine exited with code {status if status > 0 else 128 - status}"

@@ -1,4 +1,4 @@
-"""vLLM's own clients, such as `vllm chat`: the key that they send, and their errors."""
+"""The key that a client sends, and the errors of vLLM's own clients, such as `vllm chat`."""
 
 import ipaddress
 import re
@@ -24,6 +24,12 @@ def key_setting(arguments: Sequence[str], env: Mapping[str, str]) -> dict[str, s
         return {}  # That server may be another provider's, which must not be given our key.
     credentials.require_sendable(key)
     return {THEIR_KEY: key}
+
+
+def key_for(url: str, env: Mapping[str, str]) -> str:
+    """The key that our own clients send to `url`, by the same rule as vLLM's."""
+    ours, theirs = env.get(credentials.KEY, ""), env.get(THEIR_KEY, "")
+    return (ours or theirs) if _is_this_machine(url) else (theirs or ours)
 
 
 def _is_this_machine(address: str) -> bool:

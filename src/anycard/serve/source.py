@@ -1,4 +1,4 @@
-"""The profile that `serve` and `render` are given, which may be no more than a GGUF model's name."""
+"""The profile that `serve` and `render` are given, which may be no more than a model's name."""
 
 from pathlib import Path
 
@@ -18,7 +18,14 @@ def short_name(name: str) -> str:
 
 
 def _is_a_model(name: str) -> bool:
-    is_shipped = name.lower().replace("_", "-") in profiles.available()
+    is_shipped = name.lower().replace("_", "-").removeprefix("./").rstrip("/") in profiles.available()
     if (is_shipped and not Path(name).is_file()) or name.lower().endswith(profiles.SUFFIXES):
         return False
-    return naming.is_evident(name) or (name.count("/") == 1 and name.lower().endswith("-gguf"))
+    if naming.is_evident(name):
+        return True
+    path = Path(name)
+    if path.is_file():
+        return path.name == "config.json" or path.suffix == ".safetensors"
+    if name.startswith("configs/models/") or not name:
+        return False
+    return path.is_dir() or "/" in name or bool(naming.OWNERLESS_ON_HUB.fullmatch(name))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import IO
 
 from anycard.errors import AnycardError
 from anycard.profile import profiles
@@ -100,12 +101,17 @@ def claims() -> list[Record]:
     held = []
     for path in sorted(root().glob("claims/*")):
         with suppress(OSError), path.open(encoding="utf-8") as file:
-            if record := from_json(file.read()):
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    held.append(record)
+            if (record := from_json(file.read())) and is_locked(file):
+                held.append(record)
     return held
+
+
+def is_locked(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
 
 
 def being_started(name: str) -> AnycardError:

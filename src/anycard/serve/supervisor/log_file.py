@@ -19,6 +19,14 @@ def older_part(path: Path) -> Path:
     return path.with_name(f"{path.name}.1")
 
 
+def begin_anew(path: Path) -> None:
+    """Make an empty log. The last run's becomes its older part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileNotFoundError):
+        path.replace(older_part(path))
+    path.touch(0o600)
+
+
 class Writer:
     def __init__(self, path: Path, most_bytes: int) -> None:
         self._path, self._most_bytes = path.resolve(), most_bytes  # We rotate a link's target.

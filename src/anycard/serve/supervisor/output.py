@@ -14,6 +14,7 @@ from pathlib import Path
 from anycard.errors import AnycardError
 from anycard.serve import limits
 from anycard.serve.supervisor import log_file
+from anycard.serve.supervisor.progress import Progress
 
 CUT = b" [the rest of this line is left out]"
 CHUNK_BYTES = 1 << 16
@@ -22,14 +23,20 @@ _LINE_END = re.compile(rb"([\r\n])")  # A progress bar ends its lines with a car
 
 
 @contextmanager
-def relayed(env: Mapping[str, str]) -> Iterator[None]:
-    """Send stdout and stderr to the log file that `env` names, or to where they went before."""
+def relayed(env: Mapping[str, str], *, show_steps: bool = False) -> Iterator[None]:
+    """Send stdout and stderr to the log file that `env` names, or to where they went before.
+
+    With a log file and `show_steps`, stderr gets the steps of the start and any problems.
+    """
     log = _log(env)
     is_one_stream = log or os.path.sameopenfile(1, 2)
     streams = [(1, 2)] if is_one_stream else [(1,), (2,)]
     with ExitStack() as stack:
+        progress = Progress(2) if log and show_steps else None
+        if progress:
+            stack.enter_context(progress.shown())
         for descriptors in streams:
-            stack.enter_context(_piped(descriptors, log))
+            stack.enter_context(_piped(descriptors, log, progress))
         yield
 
 
@@ -46,10 +53,10 @@ def _log(env: Mapping[str, str]) -> log_file.Writer | None:
 
 
 @contextmanager
-def _piped(descriptors: Sequence[int], log: log_file.Writer | None) -> Iterator[None]:
+def _piped(descriptors: Sequence[int], log: log_file.Writer | None, progress: Progress | None) -> Iterator[None]:
     originals = {descriptor: os.dup(descriptor) for descriptor in descriptors}
     read_end, write_end = os.pipe()
-    arguments = (read_end, os.dup(descriptors[0]), log)
+    arguments = (read_end, os.dup(descriptors[0]), log, progress)
     relay = threading.Thread(target=_relay, args=arguments, daemon=True)
     relay.start()
     for descriptor in descriptors:
@@ -65,7 +72,7 @@ def _piped(descriptors: Sequence[int], log: log_file.Writer | None) -> Iterator[
         relay.join(FLUSH_S)
 
 
-def _relay(read_end: int, sink: int, log: log_file.Writer | None) -> None:
+def _relay(read_end: int, sink: int, log: log_file.Writer | None, progress: Progress | None) -> None:
     lines, lost = LineCutter(), 0
     while chunk := os.read(read_end, CHUNK_BYTES):
         chunk = lines.shortened(chunk)
@@ -77,6 +84,8 @@ def _relay(read_end: int, sink: int, log: log_file.Writer | None) -> None:
             while left:
                 left = left[os.write(log.fileno() if log else sink, left) :]
         lost = lost + len(chunk) if len(left) > len(chunk) else len(left)
+        if progress:
+            progress.feed(chunk)
     os.close(read_end)
     os.close(sink)
 

@@ -76,11 +76,14 @@ def run(
     address: Address,
     drain_s: int = 0,
     head: tuple[str, int] | None = None,
+    *,
+    show_steps: bool = False,
 ) -> int:
     """Serve until we are told to stop or a restart is no use; return the exit status.
 
     `drain_s` is how long the engine lets its requests finish after a stop. With a `head`, this
-    host follows that one, and has no server of its own.
+    host follows that one, and has no server of its own. `show_steps` is for a person to watch,
+    while the log goes to a file.
     """
     docker_restarts_us = env.get(RESTART_POLICY) in ("always", "unless-stopped")
     # Such a container must remember across a reboot that it has served. Its hostname is its id.
@@ -91,7 +94,7 @@ def run(
     silence_s = 2 * limits.read(env).hang_s
     if os.isatty(1) and not env.get(log_file.VARIABLE):  # Through a pipe, vLLM drops its colours.
         env = {"VLLM_LOGGING_COLOR": "1", **env}
-    with output.relayed(env), signals.handled(stopper.ask):
+    with output.relayed(env, show_steps=show_steps), signals.handled(stopper.ask):
         while not stopper.asked:
             engine = EngineProcess(command, {**env, RESTARTS: str(policy.restarts)})
             stopper.watch(engine.process)

@@ -109,11 +109,12 @@ def remember(name: str, request: Request, profile: Profile, options: Sequence[st
 
 def mention_unused(name: str, request: Request) -> None:
     """The user may have expected a recall, where the server's name also names what it served."""
-    if request.flags or records.name_for(request.source) != name:
+    is_only_named = request.name and request.source == profiles.DEFAULT
+    if request.flags or not (is_only_named or records.name_for(request.source) == name):
         return
     with suppress(AnycardError):
         if (settings := remembered.find(name)) and settings.arguments:
             say(
-                f"note: {name} last ran as `{settings.command}`. This starts it afresh; "
-                f"`anycard up {name} --recall` would use those settings."
+                f"note: {name} last ran as `{settings.command}`. This starts it afresh. "
+                f"To keep a server's last settings, write `anycard up {name} --recall`."
             )
