@@ -18,7 +18,9 @@ def short_name(name: str) -> str:
 
 
 def _is_a_model(name: str) -> bool:
-    is_shipped = name.lower().replace("_", "-").removeprefix("./").rstrip("/") in profiles.available()
+    is_shipped = (
+        name.lower().replace("_", "-").removeprefix("./").rstrip("/") in profiles.available()
+    )
     if (is_shipped and not Path(name).is_file()) or name.lower().endswith(profiles.SUFFIXES):
         return False
     if naming.is_evident(name):

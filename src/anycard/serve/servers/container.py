@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from docker.errors import NotFound
+from docker.errors import InvalidVersion, NotFound
 
 from anycard.errors import AnycardError
 from anycard.hardware.containers import ContainerRuntime, failures
@@ -44,6 +44,17 @@ class Container:
             return {"exited": "stopped"}.get(state["Status"], str(state["Status"]))
         health = (state.get("Health") or {}).get("Status")
         return "unhealthy" if health == "unhealthy" else "running"
+
+    def memory_bytes(self) -> int | None:
+        """As `docker stats` counts it: without the cached files that the kernel can drop."""
+        with failures(), suppress(NotFound, InvalidVersion):
+            for found in self._ids():
+                stats: Any = self.engine.client.api.stats(found, stream=False, one_shot=True)
+                memory = stats.get("memory_stats") or {}
+                details = memory.get("stats") or {}
+                cached = details.get("total_inactive_file", details.get("inactive_file", 0))
+                return int(memory.get("usage", 0) - cached) or None
+        return None
 
     def log(self, lines: int | None = None) -> str:
         with failures(), suppress(NotFound):

@@ -58,6 +58,10 @@ class Native:
     def _write_identity(self, pid: int) -> None:
         (self._folder / "process").write_text(_identity(pid) or "", encoding="utf-8")
 
+    def pid(self) -> int | None:
+        process = self._process()
+        return int(process.pid) if process else None
+
     def fault(self) -> str | None:
         return None if self._process() else "it ended"
 

@@ -53,7 +53,9 @@ def _log(env: Mapping[str, str]) -> log_file.Writer | None:
 
 
 @contextmanager
-def _piped(descriptors: Sequence[int], log: log_file.Writer | None, progress: Progress | None) -> Iterator[None]:
+def _piped(
+    descriptors: Sequence[int], log: log_file.Writer | None, progress: Progress | None
+) -> Iterator[None]:
     originals = {descriptor: os.dup(descriptor) for descriptor in descriptors}
     read_end, write_end = os.pipe()
     arguments = (read_end, os.dup(descriptors[0]), log, progress)
@@ -72,7 +74,9 @@ def _piped(descriptors: Sequence[int], log: log_file.Writer | None, progress: Pr
         relay.join(FLUSH_S)
 
 
-def _relay(read_end: int, sink: int, log: log_file.Writer | None, progress: Progress | None) -> None:
+def _relay(
+    read_end: int, sink: int, log: log_file.Writer | None, progress: Progress | None
+) -> None:
     lines, lost = LineCutter(), 0
     while chunk := os.read(read_end, CHUNK_BYTES):
         chunk = lines.shortened(chunk)
