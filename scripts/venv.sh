@@ -26,4 +26,6 @@ if ! ready; then
         touch "$venv/ready"
     fi
 fi
+# `anycard prune` keeps what the checkouts on this list use. The cache may be read-only.
+grep -qsxF "$root" "$venv/checkouts" || (printf '%s\n' "$root" >>"$venv/checkouts") 2>/dev/null || true
 echo "$venv/bin"

@@ -39,6 +39,18 @@ def locked(path: Path) -> Iterator[None]:
         yield
 
 
+def is_locked(path: Path) -> bool:
+    """Whether a build holds `path` now."""
+    try:
+        with (path.parent / "locks" / path.name).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except BlockingIOError:
+        return True
+    return False
+
+
 def ensure(path: Path, make: Callable[[Path], object]) -> Path:
     """Return `path`, first having `make` fill a staging directory if it is missing."""
     if path.exists():

@@ -34,14 +34,18 @@ def location(patches: Sequence[Patch], isa: InstructionSet) -> Path:
     return cache.entry(f"kernels-{isa.name}", _settings(), _native_diffs(patches))
 
 
+def work_folder(patches: Sequence[Patch], isa: InstructionSet) -> Path:
+    """One folder serves every variant of the C++ sources.
+
+    So the baseline, an edited patch and a killed build recompile only what differs.
+    """
+    cmake_diffs = [diff for diff in _native_diffs(patches) if not diff[0].endswith(CXX_SUFFIXES)]
+    return cache.entry(f"objects-{isa.name}", _settings(), cmake_diffs, cache.root())
+
+
 def build(patches: Sequence[Patch], isa: InstructionSet) -> Path:
     def compile_into(staging: Path) -> None:
-        # One work directory serves every variant of the C++ sources, so that the baseline,
-        # an edited patch and a killed build recompile only what differs.
-        cmake_diffs = [
-            diff for diff in _native_diffs(patches) if not diff[0].endswith(CXX_SUFFIXES)
-        ]
-        work = cache.entry(f"objects-{isa.name}", _settings(), cmake_diffs, cache.root())
+        work = work_folder(patches, isa)
         with cache.locked(work):
             # A GPU's patch to CMakeLists.txt would make CMake run again for the baseline, and
             # that rewrites a header of the file that is slowest to compile.

@@ -25,7 +25,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 from rich import progress
 from rich.console import Console
 
-from anycard.checkpoint import hub, shards
+from anycard.checkpoint import hub, hub_cache, shards
 from anycard.checkpoint.headers import INDEX_FILE
 from anycard.checkpoint.storage import Folder
 from anycard.errors import AnycardError
@@ -99,7 +99,7 @@ def plan(
     repo_folder = _repo_folder(model, cache)
     disable_progress_bars()
     with _failures(model):
-        commit = hf.model_info(model, revision=revision).sha or ""
+        commit = hf.model_info(model, revision=revision, timeout=hub.TIMEOUT_S).sha or ""
         tree = hf.list_repo_tree(model, revision=commit, recursive=True)
         listed = {entry.path: entry for entry in tree if isinstance(entry, hf.RepoFile)}
         indexed: set[str] = set()
@@ -155,13 +155,16 @@ def fetch(download: Download) -> None:
         say("one file is too large for plain HTTP: its download starts over after a break")
     large = {f.blob: f for f in download.files if f.resumable and not f.blob.exists()}
     with _failures(download.model):
+        repository = hub_cache.CachedRepository(_repo_folder(download.model, download.cache))
         if large:
+            repository.note_pending({f.name: f.blob for f in download.files if f.resumable})
             _fetch_all(download, list(large.values()))
         patterns = [glob.escape(file.name) for file in download.files]
         for revision in (download.commit, download.revision):  # The second moves the branch's ref.
             hf.snapshot_download(
                 download.model, revision=revision, cache_dir=download.cache, allow_patterns=patterns
             )
+        repository.forget_pending(file.blob for file in download.files)
 
 
 def _fetch_all(download: Download, files: Sequence[File]) -> None:

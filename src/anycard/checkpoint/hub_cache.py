@@ -5,6 +5,7 @@ has been downloaded, and refs/BRANCH names a commit. A download by commit writes
 """
 
 import os
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 from anycard.hardware.machine import read
 
 PREFIX = "models--"
+PENDING = ".anycard-pending"
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,27 @@ class CachedRepository:
         main = read(self.folder / "refs/main")
         found = subfolders(self.folder / "snapshots")
         return sorted(found, key=lambda path: (path.name != main, -modified(path)))
+
+    def note_pending(self, blobs: Mapping[str, Path]) -> None:
+        """Until a download ends and is linked, nothing else says which file a blob is."""
+        (self.folder / PENDING).mkdir(parents=True, exist_ok=True)
+        for name, blob in blobs.items():
+            if not blob.exists():
+                (self.folder / PENDING / blob.name).write_text(name, encoding="utf-8")
+
+    def pending(self) -> dict[str, str]:
+        """The names of the files that we began to download, by their digests."""
+        return {note.name: read(note) for note in self.folder.glob(f"{PENDING}/*")}
+
+    def forget_pending(self, blobs: Iterable[Path]) -> None:
+        for blob in blobs:
+            with suppress(OSError):
+                (self.folder / PENDING / digest_of(blob)).unlink()
+
+
+def digest_of(blob: Path) -> str:
+    """The name of an unfinished blob goes on after its digest."""
+    return blob.name.partition(".")[0]
 
 
 def root() -> Path:

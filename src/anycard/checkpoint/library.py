@@ -124,7 +124,7 @@ def _is_whole(snapshot: Path, sizes: Mapping[str, int]) -> bool:
     if not any(name in sizes for name in hub.CONFIG_FILES) or not _has_vocabulary(sizes):
         return False
     try:
-        return _has_weights(snapshot, sizes) and _has_modules(snapshot, sizes)
+        return has_all_weights(snapshot, sizes) and _has_modules(snapshot, sizes)
     except (AnycardError, OSError):
         return False
 
@@ -134,7 +134,7 @@ def _has_vocabulary(sizes: Mapping[str, int]) -> bool:
     return is_usual or any(map(OTHER_VOCABULARY.fullmatch, sizes))
 
 
-def _has_weights(snapshot: Path, sizes: Mapping[str, int]) -> bool:
+def has_all_weights(snapshot: Path, sizes: Mapping[str, int]) -> bool:
     if "params.json" in sizes:
         mistral = [n for n in shards.candidates(sizes) if n.startswith(shards.MISTRAL_PREFIX)]
         if mistral and sizes.keys() >= set(shards.rest_of_set(mistral)):

@@ -10,7 +10,9 @@ from anycard.serve import devices
 from anycard.serve.up.request import Request
 
 
-def choose(request: Request, root: Path) -> tuple[str, containers.ContainerRuntime | None]:
+def choose(
+    request: Request, root: Path, *, to_start: bool = True
+) -> tuple[str, containers.ContainerRuntime | None]:
     """The platform to serve on, and the container runtime, or None to serve without one."""
     asked = {card.arch.target for card in request.cards}
     if request.target:
@@ -34,7 +36,8 @@ def choose(request: Request, root: Path) -> tuple[str, containers.ContainerRunti
     except containers.NoContainerRuntime as absent:
         if wanted in (None, "cpu"):
             unused = f" To use the cards: {absent.fix}" if platform != "cpu" else ""
-            say(f"{absent.cause}, so this runs on the CPU, without a container.{unused}")
+            if to_start or unused:
+                say(f"{absent.cause}, so this runs on the CPU, without a container.{unused}")
             return "cpu", None
         if request.dry_run:
             return platform, None

@@ -1,0 +1,1 @@
+"""What anycard keeps on disk, who is using it, and its removal: models, builds and images."""
