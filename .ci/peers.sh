@@ -14,3 +14,9 @@ provide_peers() {
     for package in "$peers"/*.deb; do dpkg-deb --extract "$package" "$peers"; done
     export PATH=$PATH:$peers/usr/bin:$peers/usr/sbin:/usr/sbin
 }
+
+# For the tests of Tab completion.
+provide_shells() {
+    command -v zsh fish | wc -l | grep -qx 2 && return
+    [ "$(id -u)" != 0 ] || apt_install zsh fish
+}

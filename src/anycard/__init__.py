@@ -2,4 +2,6 @@
 
 from anycard import aliases
 
+__version__ = "0.1.0"
+
 aliases.install()

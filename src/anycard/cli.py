@@ -10,42 +10,80 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from anycard.checkpoint import hub
-from anycard.errors import AnycardError
+import anycard
+from anycard.errors import AnycardError, suggest
 from anycard.process import say
 from anycard.secrets import credentials, streams
 
+DESCRIPTION = "vLLM that loads quantized checkpoints right."
 # Only the chosen command is imported, which keeps `--help` instant.
-COMMANDS = {
-    "pick": "say which models to run on a card, with a command for each",
-    "check": "say whether a model will run on a card, before downloading it",
-    "up": "check, download and start a model, and test its answers",
-    "router": "serve many models from one port, loading each when it is asked for",
-    "down": "stop the servers that `up` started",
-    "status": "list the servers that `up` started",
-    "logs": "show the log of a server that `up` started",
-    "explain": "find the cause of a failed start in any vLLM log",
-    "import": "turn a launch command, script or compose file into a profile",
-    "cards": "list the known cards, and the ones in this machine",
-    "doctor": "check this machine's drivers, devices and container engine",
-    "verify": "test each kernel's output on this machine's cards",
-    "bench": "measure a running server's latency, throughput and use of memory bandwidth",
-    "serve": "serve a profile in the foreground: on the CPU, or on the GPU inside an image",
-    "render": "print Kubernetes manifests for a profile, or an HAProxy config for replicas",
-    "profiles": "list the profiles, or validate the named ones and print their commands",
-    "vllm": "run the `vllm` command of the patched engine",
-    "python": "run the engine's Python, which has torch and vLLM",
-    "build": "build the patched vLLM for this machine's CPU",
-    "image": "build a container image",
-    "audit": "list the GPU architectures that a vLLM wheel has kernels for, or check this image",
-    "patches": "check or edit our patches to vLLM, or try them on another version",
+TASKS = {
+    "Run models": {
+        "up": "check, download and start a model, and test its answers",
+        "router": "serve many models on one port, loading each when it is asked for",
+        "chat": "talk to a model in the terminal",
+        "serve": "serve in the foreground: on the CPU, or on the GPU inside an image",
+        "down": "stop the servers that `up` started",
+    },
+    "Watch servers": {
+        "status": "list the servers that `up` started",
+        "top": "watch models, memory, tokens a second and the queue",
+        "logs": "show the log of a server that `up` started",
+        "bench": "measure a server's latency, throughput and use of memory bandwidth",
+    },
+    "Choose and keep models": {
+        "pick": "say which models to run on a card, with a command for each",
+        "check": "say whether a model will run on a card, before downloading it",
+        "pull": "check and download a model, without starting it",
+        "list": "list the models on this machine",
+        "rm": "remove downloaded models",
+    },
+    "Fix a problem": {
+        "doctor": "check this machine's drivers, devices and container engine",
+        "explain": "find the cause of a failed start in any vLLM log",
+        "verify": "test each kernel's output on this machine's cards",
+        "cards": "list the known cards, and the ones in this machine",
+    },
+    "Deploy": {
+        "import": "turn a launch command, script or compose file into a profile",
+        "profiles": "list the profiles, or validate some and print their commands",
+        "render": "print a profile's Kubernetes manifests, or an HAProxy config",
+        "image": "build a container image",
+    },
+    "Maintain anycard": {
+        "build": "build the patched vLLM for this machine's CPU",
+        "prune": "free the disk of old builds and images",
+        "completion": "print the script that completes commands in bash, zsh or fish",
+    },
+    "Work on the engine": {
+        "vllm": "run the `vllm` command of the patched engine",
+        "python": "run the engine's Python, which has torch and vLLM",
+        "audit": "list the GPU architectures in a vLLM wheel, or check this image",
+        "patches": "check or edit our patches to vLLM, or try them on another version",
+    },
+}
+COMMANDS = {name: summary for group in TASKS.values() for name, summary in group.items()}
+# What Ollama, Docker and the hub's tool call them.
+_KNOWN_ELSEWHERE_AS = {
+    "ls": "list",
+    "ps": "status",
+    "run": "chat",
+    "start": "up",
+    "stop": "down",
+    "show": "check",
+    "download": "pull",
+    "remove": "rm",
+    "delete": "rm",
+    "version": "--version",
+    "help": "--help",
 }
 
 # The output of these is saved as a file, which a mask would corrupt. So their standard output is
 # not masked, and they leave out any setting that holds a secret.
-_PRINT_A_FILE = ("import", "profiles", "render")
+# `chat` prints a model's words, which may well look like a password.
+_UNMASKED = ("chat", "completion", "import", "profiles", "render")
 # These import the hub's library even for a model in a folder, or start an engine that does.
-_NEED_THE_HUB = ("up", "router", "serve", "vllm", "verify", "bench")
+_NEED_THE_HUB = ("up", "router", "serve", "pull", "list", "rm", "vllm", "verify", "bench")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -56,8 +94,12 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         _use_utf8()
+        if "_ARGCOMPLETE" in os.environ:  # The user has pressed Tab.
+            from anycard import completion
+
+            completion.answer(COMMANDS)
     words = list(sys.argv[1:] if argv is None else argv)
-    with streams.masked(stdout=not words or words[0] not in _PRINT_A_FILE):
+    with streams.masked(stdout=not words or words[0] not in _UNMASKED):
         return _run(words)
 
 
@@ -93,13 +135,11 @@ def _run(argv: list[str]) -> int:
 
 
 def _dispatch(argv: list[str]) -> int:
-    parser = _Parser(prog="anycard", description="vLLM that loads quantized checkpoints right.")
-    choices = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
-        choices.add_parser(name, help=summary)
-    name = parser.parse_args(argv[:1] or ["--help"]).command
+    name = _command(argv[:1] or ["--help"])
     credentials.load()  # huggingface_hub reads its variables when it is imported.
     if name in _NEED_THE_HUB:
+        from anycard.checkpoint import hub
+
         hub.require_valid_endpoint()
     try:
         command = importlib.import_module(f"anycard.commands.{name}")
@@ -112,3 +152,38 @@ def _dispatch(argv: list[str]) -> int:
         _Parser(prog=f"anycard {name}", description=COMMANDS[name]), argv[1:]
     )
     return status
+
+
+def _command(words: list[str]) -> str:
+    """The command that the first word names. `--help` and `--version` print and exit."""
+    parser = _Parser(
+        prog="anycard",
+        usage="%(prog)s COMMAND [options]",
+        description=f"{DESCRIPTION}\n\n{_commands_by_task()}",
+        epilog="`anycard COMMAND --help` describes a command and its options.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", nargs="?", default="", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "-V", "-v", "--version", action="store_true", help="print anycard's version and vLLM's"
+    )
+    args = parser.parse_args(words)
+    if args.version:
+        from anycard.build import pins
+
+        print(f"anycard {anycard.__version__} (vLLM {pins.load().vllm_version})")
+        parser.exit()
+    name: str = args.command
+    if name not in COMMANDS:
+        ours = _KNOWN_ELSEWHERE_AS.get(name.lower())
+        hint = f"Did you mean '{ours}'?" if ours else suggest(name.lower(), COMMANDS, "")
+        raise AnycardError(f"there is no command '{name}'", f"{hint} See `anycard --help`.".strip())
+    return name
+
+
+def _commands_by_task() -> str:
+    width = max(map(len, COMMANDS))
+    return "\n\n".join(
+        "\n".join([f"{task}:", *(f"  {name:{width}}  {text}" for name, text in group.items())])
+        for task, group in TASKS.items()
+    )

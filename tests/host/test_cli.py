@@ -1,13 +1,16 @@
 import argparse
 import os
+import re
 import socket
 import subprocess
 import sys
+import tomllib
 from http.server import BaseHTTPRequestHandler
 
 import pytest
 
 from anycard import cli
+from anycard.build import pins
 from anycard.errors import AnycardError
 from anycard.hardware import isa
 from support.http import local_server
@@ -149,3 +152,26 @@ def test_a_closed_pipe_is_no_error():
     done = subprocess.run(command, env=env, stdout=writing, stderr=subprocess.PIPE)
     os.close(writing)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_the_version_is_the_packages_and_names_vllm(capsys):
+    stated = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    with pytest.raises(SystemExit, match=r"^0$"):
+        cli.main(["--version"])
+    assert capsys.readouterr().out == f"anycard {stated} (vLLM {pins.load().vllm_version})\n"
+
+
+def test_help_has_every_command_once_under_a_task(capsys):
+    with pytest.raises(SystemExit):
+        cli.main([])
+    text = capsys.readouterr().out
+    modules = {file.stem for file in ROOT.glob("src/anycard/commands/[a-z]*.py")}
+    assert sorted(re.findall(r"^  ([a-z]+)  ", text, re.MULTILINE)) == sorted(modules)
+    assert "\nRun models:\n  up " in text
+    assert max(map(len, text.splitlines())) <= 80
+
+
+@pytest.mark.parametrize(("typed", "ours"), [("ps", "status"), ("LS", "list"), ("prnue", "prune")])
+def test_a_mistyped_command_or_another_tools_is_answered_with_ours(typed, ours, capsys):
+    assert cli.main([typed]) == 2
+    assert f"Did you mean '{ours}'?" in capsys.readouterr().err

@@ -82,7 +82,7 @@ def _as_json(model: StoredModel, users: Sequence[str]) -> dict[str, object]:
 
 
 def _cells(model: StoredModel, users: Sequence[str]) -> tuple[str | None, ...]:
-    states = [] if model.state == "complete" else [model.state]
+    states: list[str] = [] if model.state == "complete" else [model.state]
     if model.state == "complete" and (extra := stored.size_of(model.unfinished)):
         states.append(f"with {space.size(extra)} of a partial download")
     if users:
