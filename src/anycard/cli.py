@@ -23,12 +23,12 @@ TASKS = {
         "router": "serve many models on one port, loading each when it is asked for",
         "chat": "talk to a model in the terminal",
         "serve": "serve in the foreground: on the CPU, or on the GPU inside an image",
-        "down": "stop the servers that `up` started",
+        "down": "stop servers and routers",
     },
     "Watch servers": {
-        "status": "list the servers that `up` started",
+        "status": "list the servers and routers that are up",
         "top": "watch models, memory, tokens a second and the queue",
-        "logs": "show the log of a server that `up` started",
+        "logs": "show a server's log",
         "bench": "measure a server's latency, throughput and use of memory bandwidth",
     },
     "Choose and keep models": {

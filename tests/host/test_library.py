@@ -45,7 +45,9 @@ def test_with_no_cache_and_no_store_there_are_no_models(cache):
         TEXTS | weights(*SHARDS),
         TEXTS | weights("pytorch_model.bin"),
         {"config.json": CONFIG} | weights("model.safetensors", "qwen.tiktoken"),
-        weights("params.json", "tekken.json", "consolidated.safetensors") | index(*SHARDS),
+        {"params.json": b"{}"}
+        | weights("tekken.json", "consolidated.safetensors")
+        | index(*SHARDS),
         MODEL | {"modules.json": DENSE} | weights("2_Dense/model.safetensors"),
     ],
 )
@@ -68,6 +70,7 @@ def test_a_whole_model_is_listed_even_with_no_ref(cache, files):
         TEXTS | weights(*SHARDS) | {"model.safetensors.index.json": b"{"},
         TEXTS | weights("pytorch_model-00001-of-00002.bin"),
         MODEL | {"model.safetensors": b""},
+        MODEL | {"config.json": b"<html>"},
         MODEL | {"modules.json": DENSE},
         {"Name-Q8_0-00001-of-00002.gguf": gguf("part")},
         {"Name-Q8_0.gguf": b"<html>"},

@@ -121,9 +121,11 @@ def _is_a_gguf_model(file: Path) -> bool:
 
 
 def _is_whole(snapshot: Path, sizes: Mapping[str, int]) -> bool:
-    if not any(name in sizes for name in hub.CONFIG_FILES) or not _has_vocabulary(sizes):
+    config = next((name for name in hub.CONFIG_FILES if name in sizes), None)
+    if not config or not _has_vocabulary(sizes):
         return False
     try:
+        documents.read_object(Folder(snapshot), config)
         return has_all_weights(snapshot, sizes) and _has_modules(snapshot, sizes)
     except (AnycardError, OSError):
         return False

@@ -34,6 +34,9 @@ class _Recorder(argparse.ArgumentParser):
     def parse_known_args(self, *_: Any, **__: Any) -> NoReturn:
         raise _Declared
 
+    # From Python 3.12 on, this no longer calls the method above.
+    parse_known_intermixed_args = parse_known_args
+
 
 def of(command: str) -> list[Argument]:
     file = location() / f"{command}.json"

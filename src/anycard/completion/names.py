@@ -64,7 +64,6 @@ OPTIONS: dict[str, Sequence[Source]] = {
     "--card": [cards],
     "--target": [targets],
     "--model": [models],
-    "--server": [servers],
 }
 # By command. The positional arguments of the others are files.
 POSITIONALS: dict[str, Sequence[Source]] = {
@@ -80,8 +79,6 @@ POSITIONALS: dict[str, Sequence[Source]] = {
     "rm": [downloads],
     "down": [servers],
     "logs": [servers],
-    "top": [servers],
-    "bench": [servers],
     "image": [targets],
 }
 
