@@ -9,7 +9,7 @@ import pytest
 
 from anycard import cli
 from anycard.completion import PASS_THROUGH, arguments
-from anycard.serve.servers import records
+from anycard.serve.servers import records, remembered
 from support.hub_caches import MODEL, gguf, private_places, store
 
 BASH = """
@@ -38,6 +38,7 @@ def places(monkeypatch, tmp_path):
     store(cache, "Org/Some-Model", MODEL)
     store(cache, "Org/Other-GGUF", {f"Other-{tag}.gguf": gguf(tag) for tag in ("Q4_K_M", "Q8_0")})
     records.folder("my-server").mkdir(parents=True)
+    remembered.keep(remembered.Settings("my-old-server", "a/b", [], "/", False, []))
     (tmp_path / "vllm.log").touch()
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/anycard").write_text(f'#!/bin/sh\nexec {sys.executable} -m anycard "$@"\n')
@@ -64,6 +65,8 @@ def shell(name, *words):
         ("up --max-model-l", ["--max-model-len"]),
         ("up x --target r", ["rocm"]),
         ("check x --card arc-b58", ["arc-b580"]),
+        ("up my-o", ["my-old-server"]),
+        ("router --native smollm2-360m Org/S", ["Org/Some-Model"]),
         ("logs -f ", ["my-server"]),
         ("explain v", ["vllm.log"]),
         ("render k8s smollm2-36", ["smollm2-360m"]),

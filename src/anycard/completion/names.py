@@ -48,6 +48,12 @@ def servers(typed: str) -> Iterable[str]:
     return [folder.name for folder in records.root().glob("servers/*")]
 
 
+def stopped_servers(typed: str) -> Iterable[str]:
+    from anycard.serve.servers import remembered
+
+    return remembered.names()
+
+
 def cards(typed: str) -> Iterable[str]:
     from anycard.hardware import catalog
 
@@ -67,14 +73,14 @@ OPTIONS: dict[str, Sequence[Source]] = {
 }
 # By command. The positional arguments of the others are files.
 POSITIONALS: dict[str, Sequence[Source]] = {
-    "up": [models, profiles, named_files],
+    "up": [stopped_servers, models, profiles, named_files],
     "check": [models, profiles, named_files],
     "router": [models, profiles, named_files],
     "serve": [models, profiles, named_files],
     "pull": [downloads, profiles, named_files],
     "profiles": [profiles, named_files],
     "render": [profiles, named_files],
-    "chat": [servers, models],
+    "chat": [servers, models, profiles],
     "list": [models],
     "rm": [downloads],
     "down": [servers],
@@ -93,6 +99,8 @@ def completer(command: str, argument: Argument) -> Callable[..., list[str]]:
 
 def _sources(command: str, argument: Argument) -> Sequence[Source]:
     name = argument.names[-1]
+    if name == "prompt":
+        return []
     if not name.startswith("-"):
         return POSITIONALS.get(command, [files])
     return OPTIONS.get(name, [files] if NAMES_A_FILE.search(name + argument.metavar) else [])
