@@ -95,7 +95,7 @@ def test_a_gguf_file_that_we_refuse_is_downloaded_only_by_force(anycard, quants,
 
 def test_a_no_stops_the_download_unless_it_is_forced(anycard, cache, tmp_path):
     checkpoint(tmp_path / "repo")
-    words = ["pull", "org/name", "--card", "arc-b580", "--kv-cache-memory-bytes", "99G"]
+    words = ["pull", "org/name:latest", "--card", "arc-b580", "--kv-cache-memory-bytes", "99G"]
     with gguf_stores.hub(tmp_path / "repo", "org/name") as hub:
         refused = anycard(hub.url, *words)
         assert (refused.returncode, refused.stdout[:3], cache.exists()) == (1, "No:", False)
@@ -120,7 +120,12 @@ def test_a_profile_gives_the_model_and_the_folder_and_a_new_commit_is_followed(a
 
 @pytest.mark.parametrize(
     ("words", "said"),
-    [([], "name one model"), (["qwen3:8b"], "ollama pull qwen3:8b"), (["org/absent"], "no model")],
+    [
+        ([], "name one model"),
+        (["starter-arc"], "--force"),
+        (["qwen3:8b"], "ollama pull qwen3:8b"),
+        (["org/absent"], "no model"),
+    ],
 )
 def test_what_cannot_be_pulled_gets_one_line(anycard, quants, words, said):
     done = anycard(quants.url, "pull", *words)

@@ -4,7 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
-from anycard.hardware import catalog
+from anycard.errors import AnycardError
+from anycard.hardware import catalog, containers
 from anycard.profile import flags
 from anycard.secrets import credentials
 from anycard.serve import signals
@@ -20,7 +21,11 @@ Exit status: 0 if the model is here, 1 if it would not run, 2 if it cannot be do
 
 def main(parser: argparse.ArgumentParser, argv: list[str], root: Path = Path("/")) -> int:
     own, request = _parse(parser, argv)
-    platform, _ = platforms.choose(request, root, to_start=False)
+    try:
+        platform, _ = platforms.choose(request, root, to_start=False)
+    except containers.NoContainerRuntime as absent:
+        cause = f"{request.source} needs a container, and {absent.cause}"
+        raise AnycardError(cause, f"{absent.fix} --force downloads it all the same.") from None
     profile = request.profile(platform)
     # huggingface_hub reads its variables when it is imported, so set them before importing it.
     os.environ.update(profile.model_variables)

@@ -9,12 +9,13 @@ from anycard.check import draft_options, summary, verdict
 from anycard.checkpoint import download, hub_cache, library, reader
 from anycard.checkpoint.download import Download
 from anycard.checkpoint.faults import Unreadable
-from anycard.checkpoint.gguf import header
+from anycard.checkpoint.gguf import header, naming, ollama
 from anycard.checkpoint.library import Entry
 from anycard.checkpoint.reader import Checkpoint
 from anycard.errors import AnycardError
 from anycard.findings import Finding
 from anycard.hardware import space
+from anycard.hardware.machine import read
 from anycard.process import say
 from anycard.profile.profiles import Profile
 from anycard.serve.up import decision, sources
@@ -25,6 +26,7 @@ SHOWN_CODES = ("quant-chosen",)
 
 
 def run(request: Request, profile: Profile, platform: str, *, force: bool, root: Path) -> int:
+    profile = replace(profile, model=_without_default_tag(profile.model))
     if entry := _downloaded(profile.model):
         profile = replace(profile, model=entry.name)
     if not (entry and _is_current(entry, profile)):
@@ -32,15 +34,24 @@ def run(request: Request, profile: Profile, platform: str, *, force: bool, root:
         if subject is None:
             say("nothing was downloaded. --force downloads it all the same.")
             return 1
-        if files := sources.to_download(profile, subject):
+        files = sources.to_download(profile, subject)
+        if files is None:
+            print(f"{subject.name} is on this machine already.")
+        elif _is_linked(files):
+            print(f"{subject.name} is up to date.")
+        else:
             download.fetch(files)
             size = space.size(sum(file.size for file in files.files))
             start = shlex.quote(request.source if request.file else subject.name)
             print(f"Pulled {subject.name} ({size}). `anycard up {start}` starts it.")
-        else:
-            print(f"{subject.name} is on this machine already.")
     _pull_drafter(profile)
     return 0
+
+
+def _without_default_tag(name: str) -> str:
+    """Users of Ollama write :latest, which the hub does not have."""
+    bare = name.strip().removesuffix(f":{ollama.TAG}")
+    return bare if naming.HUB_ID.fullmatch(bare) and not os.path.lexists(name) else name
 
 
 def _downloaded(name: str) -> Entry | None:
@@ -82,7 +93,7 @@ def _is_linked(files: Download) -> bool:
     """Whether the snapshot has every file, and the revision leads to it with no network."""
     revision = files.revision or "main"
     ref = files.snapshot.parents[1] / "refs" / revision
-    is_named = revision == files.commit or (ref.is_file() and ref.read_text() == files.commit)
+    is_named = files.commit in (revision, read(ref))
     return is_named and all((files.snapshot / file.name).exists() for file in files.files)
 
 
