@@ -186,6 +186,14 @@ def test_it_finds_a_serve_in_the_foreground_while_that_lasts(chat, server):
     assert "no server is up" in chat()[2]
 
 
+def test_it_waits_for_a_serve_that_is_still_starting(chat, server, monkeypatch):
+    answers = [None, None, 200]
+    monkeypatch.setattr(finding.running, "status_at", lambda _: answers.pop(0))
+    with foreground.listed(server.url):
+        status, out, err = chat("tiny-chat", "say hi")
+    assert (status, out, answers) == (0, "hi\n", []) and "which is starting" in err
+
+
 @pytest.mark.parametrize(
     ("name", "is_here", "commands"),
     [

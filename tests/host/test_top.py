@@ -11,8 +11,9 @@ import pytest
 from rich.console import Console
 
 from anycard import cli
-from anycard.serve.servers import endpoints, records
+from anycard.serve.servers import container, endpoints, records
 from anycard.top import readings, view, watch
+from support.daemon import described_engine
 from support.echo_server import EchoServer, own_places
 from support.servers import ROOT, free_port
 from support.terminal import CTRL_C, Terminal
@@ -87,6 +88,23 @@ def test_a_plain_server_is_found_and_its_memory_is_measured(top):
     assert (found["name"], model["name"], model["state"]) == ("mine", ODD_NAME, "ready")
     assert model["ram_bytes"] > 10 << 20
     assert top()[1].splitlines()[1].split()[:3] == ["mine", "org/Tiny-Chat", "loading"]
+
+
+def test_a_containers_memory_is_counted_as_docker_stats_counts_it(top, monkeypatch, tmp_path):
+    with (
+        EchoServer().running() as server,
+        described_engine(monkeypatch, tmp_path / "bin") as engine,
+    ):
+        port = int(server.url.rpartition(":")[2])
+        record = records.Record("boxed", "m", "m", True, "127.0.0.1", port, "xpu", [1], 1, "", "/")
+        engine["containers/json"].append(
+            {"Id": "id", "Labels": {container.LABEL: record.to_json()}}
+        )
+        engine["containers/id/json"] = {"State": {"Status": "running"}}
+        used = {"usage": 5 * GIB, "stats": {"inactive_file": 2 * GIB}}
+        engine["containers/id/stats"] = {"memory_stats": used}
+        row = top()[1].splitlines()[1].split()
+    assert row[:5] == ["boxed", "org/Tiny-Chat", "ready", "1", "3.0GiB"]
 
 
 def test_rates_come_from_two_readings_and_a_restart_gives_none(router):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +14,7 @@ from anycard.checkpoint.gguf import naming
 from anycard.errors import AnycardError, suggest
 from anycard.process import say
 from anycard.profile import profiles
-from anycard.serve.servers import endpoints, records, remembered, running
+from anycard.serve.servers import endpoints, foreground, records, remembered, running
 from anycard.serve.servers.endpoints import Endpoint
 from anycard.serve.up import recall, waiting
 
@@ -93,10 +94,12 @@ def _was_started_with(endpoint: Endpoint, name: str) -> bool:
 def _offering(name: str, servers: Sequence[Endpoint]) -> Iterator[Found]:
     for endpoint in servers:
         client = Client(endpoint)
+        # Such a server's record names another model, so only an alias or an adapter can match.
+        is_other = endpoint.server and not endpoint.is_router
         try:
-            models = _when_ready(client) if endpoint.is_router else client.models()
+            models = client.models() if is_other else _when_ready(client)
         except WrongKey:
-            if endpoint.server and not endpoint.is_router:  # Its record names another model.
+            if is_other:
                 continue
             raise
         except AnycardError:  # It is still loading, or has just stopped.
@@ -119,7 +122,16 @@ def _when_ready(client: Client) -> list[Model]:
         name = server.record.name
         if fault := waiting.until_ready(server, SILENCE_S):
             raise Failed(f"{name} does not answer: {fault}", f"See `anycard logs {name}`.")
+    if _is_loading_in_foreground(client.endpoint):
+        say(f"waiting for the `anycard serve` at {client.endpoint.url}, which is starting")
+        while _is_loading_in_foreground(client.endpoint):
+            time.sleep(waiting.POLL_S)
     return client.models()
+
+
+def _is_loading_in_foreground(endpoint: Endpoint) -> bool:
+    is_there = any(one.pid == endpoint.pid for one in foreground.existing())
+    return is_there and running.status_at(f"{endpoint.url}/health") is None
 
 
 def _named(client: Client, models: Sequence[Model], name: str) -> Model | None:
@@ -172,7 +184,8 @@ def _is_a_path(name: str) -> bool:
 
 def _require_downloadable(name: str, servers: Sequence[Endpoint]) -> None:
     if "/" not in name:
-        known = [one.name for one in (*servers, *library.entries())] + remembered.names()
+        known = [endpoint.name for endpoint in servers] + remembered.names()
+        known += [entry.name for entry in library.entries()]
         fix = "Write a model as org/name. `anycard list` shows those that are here."
         fix = suggest(name.lower(), [one.rpartition("/")[2].lower() for one in known], fix)
         raise AnycardError(f"no server and no model here is called '{name}'", fix)

@@ -27,14 +27,14 @@ _COMMAND = re.compile(r"(/[a-z?]*)(?:\s+(.*))?", re.IGNORECASE | re.DOTALL)
 HELP = f"""\
 /clear             forget the conversation
 /retry             answer the last question again
-/system [TEXT]     set the system message, or show it; `/system none` removes it
+/system [TEXT]     set or show the system message; `none` removes it
 /model [NAME]      go on with another model, or list this server's
-/set [NAME VALUE]  set {", ".join(list(OPTIONS)[:3])}, max_tokens and more, or show them
+/set [NAME VALUE]  set temperature, max_tokens and others, or list them
 /think on|off      turn a reasoning model's thinking on or off
 /stats on|off      show tokens and speed after each answer
 /bye               leave, as Ctrl-D does
 
-Ctrl-C stops an answer. For several lines, paste them, press Alt-Enter between them,
+Ctrl-C stops an answer. For several lines, paste them, press Alt-Enter,
 or put them between {QUOTES} and {QUOTES}. Up and Ctrl-R find earlier messages."""
 
 
@@ -68,7 +68,7 @@ class Repl:
                 elif question := _unquoted(line):
                     self._ask(question)
             except AnycardError as error:
-                say(str(error))
+                say(str(error).rstrip())
             except KeyboardInterrupt:
                 pass
             print()

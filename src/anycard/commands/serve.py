@@ -138,7 +138,7 @@ def _log_setting(port: int) -> dict[str, str]:
     except OSError as error:
         say(f"warning: cannot write {file} ({error.strerror}), so the log is printed here")
         return {}
-    say(f"vLLM's log goes to {file}. With --verbose or `make serve VERBOSE=1`, it comes here.")
+    say(f"vLLM's log goes to {file}; --verbose, or VERBOSE=1 for make, prints it")
     return {log_file.VARIABLE: str(file)}
 
 

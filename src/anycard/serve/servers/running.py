@@ -76,9 +76,13 @@ def is_open(record: Record) -> bool:
 
 
 def status_of(record: Record, path: str, key: str | None = None) -> int | None:
+    return status_at(url(record) + path, key)
+
+
+def status_at(address: str, key: str | None = None) -> int | None:
     """The status of a GET, or None if the server does not answer."""
     try:
         with http_client.direct(key) as http:
-            return http.get(url(record) + path).status_code
+            return http.get(address).status_code
     except httpx2.HTTPError:
         return None

@@ -101,7 +101,7 @@ def run(
             if head:
                 engine.follow(head)
             else:
-                announcing = (engine, address, env.get("VLLM_API_KEY"))
+                announcing = (engine, address, env.get("VLLM_API_KEY"), show_steps)
                 threading.Thread(target=_announce, args=announcing, daemon=True).start()
             on_ready = served_marker.touch if docker_restarts_us else lambda: None
             served_s = engine.wait(silence_s, on_ready)
@@ -159,7 +159,7 @@ class _Stopper:
             time.sleep(0.2)
 
 
-def _announce(engine: EngineProcess, address: Address, key: str | None) -> None:
+def _announce(engine: EngineProcess, address: Address, key: str | None, is_watched: bool) -> None:
     """Say when the server answers, and show its first completion."""
     started, api = time.monotonic(), f"{address.url}/v1"
     no_answer = (httpx2.HTTPError, ValueError, LookupError)
@@ -176,4 +176,6 @@ def _announce(engine: EngineProcess, address: Address, key: str | None) -> None:
             with suppress(*no_answer):  # An embedding model has no completions.
                 reply = http.post(f"{api}/completions", json=question, timeout=60)
                 say(f"{FIRST_PROMPT!r} -> {reply.json()['choices'][0]['text']!r}")
+                if is_watched:
+                    say("`anycard chat` in another terminal talks to it, and Ctrl-C stops it")
             return
