@@ -130,6 +130,7 @@ def _line(text: str, style: str) -> Text:
 
 def _end_of(name: str, width: int) -> str:
     """Models differ more in their names' ends than in their owners."""
+    name = name if len(name) <= width else name.rstrip("/").rpartition("/")[2]
     return name if len(name) <= width else f"…{name[1 - width :]}"
 
 
