@@ -9,7 +9,7 @@ from pathlib import Path
 
 from anycard import resources
 from anycard.build import pins, series
-from anycard.build.images import context, failure, forecast, recipe, upstream
+from anycard.build.images import context, failure, forecast, identity, recipe, upstream
 from anycard.build.images.recipe import Recipe
 from anycard.errors import AnycardError
 from anycard.hardware import isa
@@ -54,6 +54,7 @@ def build_recipe(wanted: Recipe, options: Sequence[str] = (), stage: str | None 
         fill = _for_cpu if wanted.platform == "cpu" else _for_gpu
         arguments, labels = fill(Path(folder), wanted)
         labels |= {"target": wanted.target, "vllm": pins.load().vllm_version}
+        labels[identity.LABEL] = identity.of_this_source()
         command = [engine, "build", "--file", str(dockerfile), "--tag", tag]
         if engine == "podman":
             command.append("--format=docker")  # The OCI format has no health check.

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from anycard.build import installed
 from anycard.build.images import build
+from anycard.checkpoint import hub_cache
 from anycard.checkpoint.gguf import ollama
 from anycard.errors import AnycardError
 from anycard.hardware import detect, doctor
@@ -30,7 +31,7 @@ from anycard.serve.servers.native import Native
 from anycard.serve.servers.records import Record
 from anycard.serve.servers.running import Server
 from anycard.serve.supervisor.restarts import Address
-from anycard.serve.up import image, invocation, mounts, sources, waiting
+from anycard.serve.up import image, invocation, mounts, waiting
 
 NAME = "router"
 RECORDED = "ANYCARD_ROUTER_RECORDED"  # Tells a router in the background that it has a record.
@@ -127,6 +128,9 @@ def in_container(
 ) -> int:
     cards = [device.card for device in machine.devices if device.card]
     chosen = image.choose(target, machine.devices if cards else (), engine)
+    if not (chosen.to_build or chosen.source):
+        cause = f"the image anycard:{chosen.name} is older than the router"
+        raise AnycardError(cause, f"Run `anycard image {chosen.name}` first.")
     findings = doctor.before_launch(cards, engine, root)
     findings += image.findings(chosen, machine.devices if cards else (), root)
     for finding in findings:
@@ -164,7 +168,7 @@ def service(
         for number, model in enumerate(models)
     }
     environment = dict(devices.mask(machine.devices, machine.platform, detect.adapters(root)))
-    cache = sources.hub_cache()
+    cache = hub_cache.root()
     needed = {at: real for one in profiles.values() for at, real in mounts.needed(one).items()}
     mounted = {at: real for at, real in needed.items() if not at.is_relative_to(cache)}
     if len(mounted) < len(needed):

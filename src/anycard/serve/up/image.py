@@ -6,7 +6,7 @@ from pathlib import Path
 
 from docker.errors import NotFound
 
-from anycard.build.images import forecast, recipe
+from anycard.build.images import forecast, identity, recipe
 from anycard.build.images.recipe import Recipe
 from anycard.errors import AnycardError
 from anycard.findings import Finding
@@ -20,6 +20,7 @@ class Image:
     name: str
     has_stock_kernels: bool
     to_build: Recipe | None = None  # None if the image is built already.
+    source: str | None = None  # What it was built from. Images older than the router do not say.
 
     @property
     def build_command(self) -> str:
@@ -44,7 +45,8 @@ def choose(target: str, seats: Sequence[Device], engine: ContainerRuntime | None
                 f"anycard:{name} was built without {' or '.join(lacking)}",
                 f"Run `anycard image {name}` to build it for every card.",
             )
-        return Image(name, has_stock_kernels=bool(labels.get("anycard.left-out")))
+        is_stock = bool(labels.get("anycard.left-out"))
+        return Image(name, is_stock, source=labels.get(f"anycard.{identity.LABEL}"))
     # The blackwell image differs from cuda only in its compiled kernels, so it is always compiled.
     wanted = recipe.choose(target, prebuilt=target == "rocm")
     if lacking := [arch for arch in archs if arch not in wanted.archs]:
@@ -61,6 +63,11 @@ def findings(image: Image, seats: Sequence[Device], root: Path) -> list[Finding]
     found = drivers.ptx_findings(cards, root) if image.has_stock_kernels else []
     if image.to_build and image.has_stock_kernels:
         found.append(_gain_of_compiling(image.name, _architectures(seats)))
+    if not image.to_build and image.source != identity.of_this_source():
+        # It is not rebuilt unasked, since that may take hours and lose the options that it had.
+        message = f"the image anycard:{image.name} was built by another version of anycard"
+        fix = f"Run `anycard image {image.name}` to bring it up to date."
+        found.append(Finding("old-image", message, fix, "warning"))
     return found
 
 

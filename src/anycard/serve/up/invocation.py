@@ -13,6 +13,7 @@ from huggingface_hub import constants
 
 from anycard import cache, resources
 from anycard.build.images import dotenv
+from anycard.checkpoint.hub_cache import root as hub_cache
 from anycard.hardware import containers
 from anycard.hardware.containers import ContainerRuntime
 from anycard.importing import secrets
@@ -25,7 +26,6 @@ from anycard.serve.servers import container, records
 from anycard.serve.servers.records import Record
 from anycard.serve.up import mounts
 from anycard.serve.up.decision import Decision
-from anycard.serve.up.sources import hub_cache
 
 PROFILE_NAME = "up"
 HUB_MOUNT = "/hub"

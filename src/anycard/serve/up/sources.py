@@ -2,23 +2,16 @@
 
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
-
-from huggingface_hub import constants
 
 from anycard.check import quant_choice, settings, verdict
 from anycard.check.verdict import QuantFit
-from anycard.checkpoint import download, reader
+from anycard.checkpoint import download, hub_cache, reader
 from anycard.checkpoint.download import Download
 from anycard.checkpoint.gguf.places import Source
 from anycard.checkpoint.reader import Checkpoint
 from anycard.hardware import catalog
 from anycard.profile.profiles import Profile
 from anycard.serve.up import sizing
-
-
-def hub_cache() -> Path:
-    return Path(constants.HF_HUB_CACHE).absolute()
 
 
 def checkpoint(
@@ -43,6 +36,8 @@ def to_download(profile: Profile, subject: Checkpoint) -> Download | None:
     if subject.folder:
         return None
     if subject.repository:
-        return download.plan(subject.repository, subject.revision, hub_cache(), only=subject.shards)
+        return download.plan(
+            subject.repository, subject.revision, hub_cache.root(), only=subject.shards
+        )
     mistral = profile.text("load-format") == "mistral"
-    return download.plan(subject.name, subject.revision, hub_cache(), mistral=mistral)
+    return download.plan(subject.name, subject.revision, hub_cache.root(), mistral=mistral)
