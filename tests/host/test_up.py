@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from anycard.build.images import identity
 from anycard.commands import up as command
 from anycard.errors import AnycardError
 from anycard.hardware import catalog, detect
@@ -203,8 +204,9 @@ def test_a_mixed_radeon_host_gives_its_largest_card_and_hides_the_igpu(up, model
         up(folder, "--device-ids", "0")
 
 
-def has_image(engine, name, archs, left_out=""):
+def has_image(engine, name, archs, left_out="", source=None):
     labels = {"anycard.archs": archs, "anycard.left-out": left_out}
+    labels["anycard.source"] = source or identity.of_this_source()
     engine[f"images/anycard:{name}/json"] = {"Id": name, "Config": {"Labels": labels}}
 
 
@@ -217,8 +219,10 @@ def test_an_image_that_is_there_is_used_and_never_replaced(up, model, host, engi
     has_image(engine, "cuda", "sm_86 sm_120")
     run = up(folder)
     assert run.variables["TARGET"] == "cuda" and "anycard image" not in run.out + run.err
-    has_image(engine, "blackwell", "sm_120")
-    assert up(folder).variables["TARGET"] == "blackwell"
+    has_image(engine, "blackwell", "sm_120", source="another")
+    run = up(folder)
+    assert run.variables["TARGET"] == "blackwell" and "Build the image" not in run.out
+    assert "warning: the image anycard:blackwell was built by another version" in run.err
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from pathlib import Path
 from anycard.build import installed
 from anycard.build.images import manifest, preflight
 from anycard.check.settings import whole
-from anycard.checkpoint import hub, reader, storage
+from anycard.checkpoint import hub, hub_cache, reader, storage
 from anycard.checkpoint.gguf import naming
 from anycard.checkpoint.gguf.places import Source
 from anycard.hardware import collectives, isa
@@ -148,10 +148,9 @@ def _download(profile: profiles.Profile) -> None:
     is_usual = profile.text("load-format") in (None, "auto", "safetensors")
     if is_usual and not Path(profile.model).is_dir():
         from anycard.checkpoint import download
-        from anycard.serve.up import sources
 
         if not hub.cached_copy(profile.model, profile.revision, folder):
-            cache = Path(folder).expanduser() if folder else sources.hub_cache()
+            cache = Path(folder).expanduser() if folder else hub_cache.root()
             download.fetch(download.plan(profile.model, profile.revision, cache))
 
 
