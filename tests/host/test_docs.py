@@ -1,5 +1,7 @@
 """The manual's links lead somewhere, and the files, modules and variables that it names exist."""
 
+import contextlib
+import io
 import re
 from functools import cache
 from itertools import pairwise
@@ -8,6 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 from markdown_it import MarkdownIt
 
+from anycard import cli
 from support.servers import ROOT
 
 README = ROOT / "README.md"
@@ -18,6 +21,8 @@ MODULE = re.compile(r"(?<![\w./-])anycard(?:_engine)?(?:\.\w+)+")
 # These look like paths or modules, but are an image's labels and files that a reader makes.
 NOT_SOURCE = {"anycard.isa", "anycard.yaml", "compose/TARGET.yaml"}
 VARIABLE = re.compile(r"\bANYCARD_[A-Z_]+")
+FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
+TAKE_OTHERS_FLAGS = ("up", "check", "pull", "vllm", "python", "image")
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -91,6 +96,21 @@ def test_named_modules_exist(page):
 def test_named_make_targets_exist(page):
     targets = set(re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
     assert set(re.findall(r"\bmake ([a-z-]+)", code(page))) - targets == set()
+
+
+@cache
+def help_of(*words):
+    with contextlib.redirect_stdout(io.StringIO()) as said, pytest.raises(SystemExit):
+        cli.main([*words, "--help"])
+    return set(FLAG.findall(said.getvalue()))
+
+
+@each_page
+def test_named_flags_exist(page):
+    for command, rest in re.findall(r"\banycard ([a-z]+) ([^\n|#;&]*)", code(page)):
+        if command in cli.COMMANDS and command not in TAKE_OTHERS_FLAGS:
+            words = [command, *rest.split()[:1]] if command == "render" else [command]
+            assert set(FLAG.findall(rest)) <= help_of(*words), (command, rest)
 
 
 def test_the_readme_links_to_every_page():

@@ -125,6 +125,7 @@ def test_metrics_hold_each_engines_series_under_one_heading(router):
     router.start("a", "b", "c")
     router.chat("a"), router.chat("b")
     page = router.get("/metrics").text
+    assert "POST /v1/chat" in router.log and "GET /metrics" not in router.log
     assert page.count("# TYPE vllm:generation_tokens") == 1 and "12345" not in page
     assert re.findall(r'vllm:generation_tokens_total{.*"(\w)"} 3', page) == ["a", "b"]
     assert 'anycard_router_loaded{model_name="c"} 0.0' in page and "anycard_healthy 1.0" in page

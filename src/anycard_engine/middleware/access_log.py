@@ -1,6 +1,7 @@
 """Keeps what clients send from filling the log, and keys out of it."""
 
 import logging
+import re
 import time
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -15,6 +16,8 @@ OWN_MODULES = ("server", "on")  # uvicorn's lines about its start and stop come 
 LONGEST_VALUE = 200
 SHORTEST_KEY = 8  # A shorter one would be found in ordinary words.
 WINDOW_S, MOST_LINES = 60, 120  # For requests without the key.
+# `top`, Prometheus and Docker ask for these every few seconds.
+POLLED = re.compile(r'"GET /(health|metrics|router/status) HTTP/[\d.]+" 200$')
 
 
 class Filter(logging.Filter):
@@ -27,6 +30,8 @@ class Filter(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         if record.module in OWN_MODULES:
             return True
+        if POLLED.search(record.getMessage()):
+            return False
         if not HAS_KEY.get() and not self._has_room():
             return False
         if isinstance(record.args, tuple):

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import re
 import socket
 import sys
 import tempfile
@@ -32,8 +31,6 @@ from anycard_engine.router.failures import Failure
 from anycard_engine.router.pool import Pool
 from anycard_engine.router.server import Server
 from anycard_engine.router.upstream import Upstream
-
-POLLED = re.compile(r'"GET /(health|metrics|router/status) HTTP/[\d.]+" 200$')
 
 
 async def serve(given: Handover, launcher: Launcher, sockets: Path, shows_logs: bool) -> None:
@@ -66,7 +63,6 @@ async def serve(given: Handover, launcher: Launcher, sockets: Path, shows_logs: 
 
     keys = [key for key in [os.environ.get(credentials.KEY)] if key]
     access_log.install(keys)
-    logging.getLogger("uvicorn.access").addFilter(_is_worth_a_line)
     server = Server(app.build(upstream, in_flight, keys, settings.origins, is_well), shows_logs)
     tasks = [asyncio.create_task(prepare()), asyncio.create_task(pool.unload_idle())]
     try:
@@ -78,11 +74,6 @@ async def serve(given: Handover, launcher: Launcher, sockets: Path, shows_logs: 
             task.cancel()
         await pool.close()
         await host.launcher.close()
-
-
-def _is_worth_a_line(record: logging.LogRecord) -> bool:
-    """`top`, Prometheus and Docker ask for these every few seconds."""
-    return not POLLED.search(record.getMessage())
 
 
 def main(given: Handover, launcher: Launcher) -> None:
