@@ -1,5 +1,5 @@
 """`python -m anycard_engine`: the `vllm` command, with refusals in one line."""
 
-from anycard_engine.refusal import run_vllm
+from anycard_engine.launch.command import main
 
-run_vllm()
+main()

@@ -9,7 +9,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
@@ -27,10 +27,13 @@ MESSAGE_FILE = "ANYCARD_REFUSAL_FILE"
 GRACE_S = 30  # How long a worker waits to be ended, before it raises its error after all.
 
 
-def run_vllm() -> None:
+def run_vllm(prepare: Callable[[], None] | None = None) -> None:
+    """`prepare` runs before anything imports vLLM."""
     with tempfile.NamedTemporaryFile("r", encoding="utf-8") as messages:
         os.environ |= {MAIN_PID: str(os.getpid()), MESSAGE_FILE: messages.name}
         signal.signal(signal.SIGUSR2, lambda *_: _end(messages.readline().strip()))
+        if prepare:
+            prepare()
         from openai import APIConnectionError, APIError
         from pydantic import ValidationError
         from vllm.entrypoints.cli.main import main

@@ -96,9 +96,10 @@ def _plugin() -> Path:
         for package in ("anycard", "anycard_engine"):
             (staging / package).symlink_to(PACKAGE.parent / package)
         register_plugin(staging)
-        _write_script(staging, "anycard_engine.refusal", "run_vllm")
+        _write_script(staging, command, "main")
 
-    return cache.ensure(cache.entry("plugin", LAYOUT_VERSION, PACKAGE), link)
+    command = "anycard_engine.launch.command"
+    return cache.ensure(cache.entry("plugin", LAYOUT_VERSION, PACKAGE, command), link)
 
 
 def register_plugin(site: Path) -> None:

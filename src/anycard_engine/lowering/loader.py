@@ -26,6 +26,7 @@ from anycard.plan.model_plan import ModelPlan
 from anycard_engine import compat, refusal
 from anycard_engine.checkpoint import gguf_folder, gguf_weights, values
 from anycard_engine.kernels import vllm_settings
+from anycard_engine.launch import spare
 from anycard_engine.lowering import (
     autotuned,
     compile_key,
@@ -83,6 +84,7 @@ class AuditedLoader(compat.LoaderHooks, DefaultModelLoader):  # type: ignore[mis
                 model = super().load_model(vllm_config, model_config, prefix)
             if vllm_config.compilation_config.mode == CompilationMode.NONE:
                 cpu_step.replace_torchs_matmul(model)
+        spare.discard()  # The self-test is over, and may not have needed it.
         if not draft:  # A drafter borrows the target's table.
             host_embedding.offload(model)
         described = None

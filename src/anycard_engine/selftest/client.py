@@ -10,11 +10,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from anycard.serve.supervisor import ending
+from anycard_engine.launch import spare
 from anycard_engine.refusal import MAIN_PID
 from anycard_engine.selftest.trial import NOT_OFFERED, Outcome, Trial
 
 # A trial takes a second, but the driver may first compile a kernel that came as PTX.
 TIME_LIMIT_S = 300
+MODULE = "anycard_engine.verify.worker"
 
 
 class WorkerProcess:
@@ -22,7 +24,7 @@ class WorkerProcess:
 
     def __init__(self, device: str, env: Mapping[str, str] | None = None) -> None:
         self._device, self._env = device, dict(env or {})
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child: subprocess.Popen[bytes] | spare.Spare | None = None
         self._cannot_start = False
 
     def attempt(self, trial: Trial) -> Outcome:
@@ -55,25 +57,32 @@ class WorkerProcess:
             self._child = None
 
     def _start(self) -> bool:
-        self._pipe, child_pipe = multiprocessing.Pipe()
         self._scratch = tempfile.TemporaryDirectory(prefix="anycard-")
-        overrides = {
+        overrides = self._env | {
             MAIN_PID: "",
             "ANYCARD_KERNEL_CHECK": "0",
             "TMPDIR": self._scratch.name,
             "VLLM_DISABLED_KERNELS": "",
         }
-        output = None if os.environ.get("VLLM_LOGGING_LEVEL") == "DEBUG" else subprocess.DEVNULL
-        module = "anycard_engine.verify.worker"
+        is_quiet = os.environ.get("VLLM_LOGGING_LEVEL") != "DEBUG"
+        with suppress(EOFError, ConnectionError):
+            if forked := spare.take():
+                self._child, self._pipe = forked, forked.pipe
+                forked.run(MODULE, self._device, overrides, is_quiet)
+            else:
+                self._spawn(overrides, subprocess.DEVNULL if is_quiet else None)
+            # The worker sends None once it is ready.
+            return self._pipe.poll(TIME_LIMIT_S) and self._pipe.recv() is None
+        return False
+
+    def _spawn(self, overrides: Mapping[str, str], output: int | None) -> None:
+        self._pipe, child_pipe = multiprocessing.Pipe()
         with child_pipe:
             self._child = subprocess.Popen(
-                [sys.executable, "-m", module, str(child_pipe.fileno()), self._device],
-                env=os.environ | self._env | overrides,
+                [sys.executable, "-m", MODULE, str(child_pipe.fileno()), self._device],
+                env={**os.environ, **overrides},
                 pass_fds=[child_pipe.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
             )
-        with suppress(EOFError):  # The worker sends None once it is ready.
-            return self._pipe.poll(TIME_LIMIT_S) and self._pipe.recv() is None
-        return False
