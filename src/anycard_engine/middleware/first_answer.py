@@ -36,6 +36,8 @@ async def gives_numbers(engine: Any) -> bool:
     try:
         return all(map(math.isfinite, await answer(engine)))
     except Exception as error:  # Some models take no such request. The forward pass judges them.
+        if engine.errored:  # On a CPU, this may have been the model's first run.
+            raise
         logger.warning_once("The model's output was not checked for NaN: %s", str(error))
         return True
 
