@@ -37,6 +37,7 @@ from anycard_engine.lowering import (
     kernel_registry,
 )
 from anycard_engine.lowering.experts.stacked import StackedExperts
+from anycard_engine.lowering.linear_kernels.cpu_packed import CPUPacked
 from anycard_engine.lowering.weight_loaders import Lowered, refuse_missing
 from anycard_engine.selftest import results
 
@@ -82,7 +83,8 @@ class AuditedLoader(compat.LoaderHooks, DefaultModelLoader):  # type: ignore[mis
             self._checkpoint_layers = getattr(vllm_config.quant_config, "checkpoint_layers", None)
             with draft.being_built() if draft else nullcontext():
                 model = super().load_model(vllm_config, model_config, prefix)
-            if vllm_config.compilation_config.mode == CompilationMode.NONE:
+            is_eager = vllm_config.compilation_config.mode == CompilationMode.NONE
+            if is_eager and CPUPacked.__name__ not in results.faulty_kernels:
                 cpu_step.replace_torchs_matmul(model)
         spare.discard()  # The self-test is over, and may not have needed it.
         if not draft:  # A drafter borrows the target's table.
