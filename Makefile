@@ -12,7 +12,7 @@ DEV := bin=$$(scripts/venv.sh host dev) && PYTHONPATH=src "$$bin/python"
 ENGINE := $(ANYCARD) python --with-tests
 
 .PHONY: help serve build image test test-quick test-engine test-plugin test-formats test-runner test-router test-system \
-	test-runner-features test-images test-producers test-tasks bench bench-accuracy bench-loading bench-router bench-speculation bench-tools soak soak-router lint generate catalogue lock patches-check patches-open patches-export patches-try
+	test-runner-features test-images test-producers test-tasks bench bench-accuracy bench-loading bench-router bench-speculation bench-starts bench-tools soak soak-router lint generate catalogue lock patches-check patches-open patches-export patches-try
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 17
@@ -100,6 +100,9 @@ bench-loading: ## Compare the loads of AWQ and GPTQ, and time the checks of a lo
 
 bench-speculation: ## Time SmolLM2-1.7B's edits with and without n-gram drafting: [BENCH=--help]
 	@bin=$$(scripts/venv.sh host) && PYTHONPATH=src:benchmarks exec "$$bin/python" benchmarks/speculation.py
+
+bench-starts: ## Time the first token of the baseline, `serve` and the router: [BENCH=--help]
+	@bin=$$(scripts/venv.sh host dev) && PYTHONPATH=src:tests exec "$$bin/python" benchmarks/starts.py
 
 bench-tools: ## Measure `check` and `explain`: time, memory, and error against real cards' logs
 	@export PYTHONPATH=src:tests && python=$$(scripts/venv.sh host)/python && \

@@ -168,8 +168,13 @@ def _run(
         stderr=output,
         pass_fds=pass_fds,
         start_new_session=True,
-        preexec_fn=partial(kinship.end_with, os.getpid(), when_we_die),
+        preexec_fn=partial(_before_exec, os.getpid(), when_we_die),
     )
+
+
+def _before_exec(launcher: int, when_we_die: signal.Signals) -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # The router blocks some while it starts.
+    kinship.end_with(launcher, when_we_die)
 
 
 def _reap(pid: int) -> int:
