@@ -205,7 +205,7 @@ def test_a_parent_with_a_thread_gives_way_to_a_fresh_process(driver, tmp_path, c
     engine = driver.start("--version", PYTHONPATH=f"{os.environ['PYTHONPATH']}:{tmp_path}")
     assert "anycard_engine" in psutil.Process(engine.pid).cmdline()
     assert driver.status(engine) == 0
-    assert "forking is not safe here: 2 threads are running" in capfd.readouterr().err
+    assert "none can be forked here: 2 threads are running" in capfd.readouterr().err
 
 
 def test_the_imports_read_no_late_variable():

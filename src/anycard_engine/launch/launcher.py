@@ -138,7 +138,7 @@ class _Parent:
         self._hazards = json.loads(message)
         if self._hazards:
             reason = "; ".join(self._hazards)
-            say(f"each engine will do its own imports, since forking is not safe here: {reason}")
+            say(f"each engine will do its own imports, since none can be forked here: {reason}")
         return not self._hazards
 
     async def _hand_over(self, channel: socket.socket, request: bytes) -> Process | None:

@@ -19,8 +19,11 @@ from anycard_engine.launch import hazards, imports, kinship
 def main() -> None:
     descriptor, launcher = map(int, sys.argv[1:])
     with socket.socket(fileno=descriptor) as control:
-        imports.for_many_engines()
-        found = hazards.of_a_parent()
+        try:
+            imports.for_many_engines()
+            found = hazards.of_a_parent()
+        except Exception as error:  # An engine may not need what failed, or can say more about it.
+            found = [f"an import failed with {type(error).__name__}"]
         control.send(json.dumps(found).encode())
         if found:
             return
