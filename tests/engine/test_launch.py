@@ -209,7 +209,8 @@ def test_a_parent_with_a_thread_gives_way_to_a_fresh_process(driver, tmp_path, c
 
 
 def test_the_imports_read_no_late_variable():
-    printed = subprocess.check_output([sys.executable, "-c", READ_BY_IMPORTS])
+    command = [sys.executable, "-c", READ_BY_IMPORTS]
+    printed = subprocess.check_output(command, env=variables.early(os.environ))
     read = json.loads(printed.splitlines()[-1])
     assert "VLLM_LOGGING_LEVEL" in read
     assert list(filter(variables.is_late, read)) == []

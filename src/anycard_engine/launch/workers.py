@@ -37,6 +37,9 @@ def start_method(vllm_config: Any) -> str:
         or vllm_config.kv_transfer_config is not None
         or parallel.numa_bind
     )
+    is_whisper = vllm_config.model_config.architecture == "WhisperForConditionalGeneration"
+    if is_whisper:  # vLLM warns that it can hang in a forked worker.
+        return "spawn"
     is_alone = parallel.data_parallel_size == 1 and parallel.nnodes == 1
     return "fork" if _is_allowed and is_alone and not needs_new_imports else "spawn"
 
