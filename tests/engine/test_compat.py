@@ -23,6 +23,7 @@ HOMES = {
     "vllm/transformers_utils/config.py": "_CONFIG_REGISTRY",
     "vllm/config/model.py": "_FLOAT16_NOT_SUPPORTED_MODELS",
     "vllm/config/parallel.py": "_api_process_count",
+    "vllm/config/quantization.py": "_ONLINE_SHORTHANDS",
     "vllm/_cpu_ops.py": "fused_sigmoid_gating_delta_rule_update_cpu",
     "vllm/platforms/interface.py": "_enum",
     "vllm/platforms/rocm.py": "_GCN_ARCH",
