@@ -57,7 +57,7 @@ class Server(uvicorn.Server):  # type: ignore[misc]
         serving = asyncio.create_task(self.serve(sockets=[]))
         while not (self.started or serving.done()):
             await asyncio.sleep(0.01)
-        self._begin(self._accept(listener))
+        self._begin(self._take_connections(listener))
         self._begin(self._acceptor.sweep())
         await stop.wait()
         await in_flight.drain(drain_s)
@@ -66,7 +66,7 @@ class Server(uvicorn.Server):  # type: ignore[misc]
         self.should_exit = True
         await serving
 
-    async def _accept(self, listener: socket.socket) -> None:
+    async def _take_connections(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         while True:
             try:
