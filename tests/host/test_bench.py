@@ -357,12 +357,14 @@ class TestWhatIsNotKnown:
         assert alone["bandwidth_share"] == pytest.approx(alone["decode_tokens_per_s"] * 4 / 1280)
 
     def test_up_knows_which_cards_its_server_has(self, monkeypatch):
-        record = SimpleNamespace(target="rocm", cards=[1, 2], model="org/big")
+        record = SimpleNamespace(target="rocm", cards=[1, 2], model="org/big", is_router=False)
         monkeypatch.setattr(detect, "cards", lambda: [radeon(0, "w7900"), radeon(1), radeon(2)])
         monkeypatch.setattr(placement, "_started_by_up", lambda _: record)
         with stand_in() as url:
             place = placement.of("127.0.0.1", Client(url).port)
         assert (place.card.id, place.gpus, place.checkpoint) == ("r9700", 2, "org/big")
+        record.is_router = True  # Its model may be on one of the cards, or on both.
+        assert placement.of("127.0.0.1", Client(url).port).card is None
 
     def test_a_tunnel_is_not_this_machine(self, monkeypatch):
         monkeypatch.setattr("psutil.Process.name", lambda _: "ssh")

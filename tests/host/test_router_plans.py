@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -23,7 +24,7 @@ from support import hollow, hybrids
 from support.sized_models import checkpoint
 from support.sysfs import GIB, Machine
 
-RTX_3090, RTX_3060 = "10de:2204", "10de:2504"
+RTX_3090, RTX_3060, RTX_5090 = "10de:2204", "10de:2504", "10de:2b85"
 NO_PROFILE = Profile("", None, {}, {})
 
 
@@ -68,6 +69,23 @@ def test_a_model_that_is_alone_or_fills_its_card_gets_all_of_it(plan, host, tmp_
     for layout in (alone, tight):
         assert layout.bytes == here.capacities[0] and not layout.can_sleep
         assert "kv-cache-memory-bytes" not in layout.profile.args and layout.context >= 32768
+
+
+def test_a_hybrid_shares_a_large_card_with_as_many_requests_as_its_cache_has_states(host, tmp_path):
+    here = machine.find("cuda", Settings(), {}, host.geforce(RTX_5090).root)
+    folder = hollow.save(tmp_path / "hybrid", *hybrids.qwen_27b())
+    model = Model("m", Profile(str(folder), None, {}, {}), 0, 0)
+    [alone], [modest] = (layouts.plan(model, here, is_alone=a).layouts for a in (True, False))
+    assert modest.context == 32768 and modest.bytes + 4 * GIB < here.capacities[0]
+    assert int(modest.profile.args["max-num-seqs"]) < int(alone.profile.args["max-num-seqs"])
+
+
+def test_models_that_share_a_card_leave_some_of_it_free(plan, host):
+    host.geforce(RTX_3090)
+    here, [first] = plan(4)
+    rest = replace(first, bytes=here.capacities[0] - first.bytes, can_sleep=False)
+    assert eviction.make_room([first], [resident("rest", rest)], here.shared_capacities).stopped
+    assert plan(1, "cpu", memory_bytes=16 * GIB)[0].shared_capacities == [16 * GIB]
 
 
 def test_a_profiles_own_share_is_kept(plan, host):

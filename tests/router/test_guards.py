@@ -3,6 +3,8 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -87,6 +89,25 @@ def test_the_servers_limits_hold(router):
     assert 'anycard_refused_requests_total{status="413"} 1.0' in router.get("/metrics").text
 
 
+def test_the_body_of_a_get_is_not_kept(router):
+    router.start("a")
+    router.get("/v1/models")
+
+    def resident():
+        status = Path(f"/proc/{router.process.pid}/status").read_text()
+        return int(re.search(r"VmRSS:\s*(\d+)", status)[1]) << 10
+
+    before, sizes = resident(), []
+
+    def body():
+        for _ in range(128):
+            yield bytes(1 << 20)
+        sizes.append(resident())
+
+    assert router.get("/v1/models", data=body()).ok
+    assert sizes[0] - before < 64 << 20
+
+
 def test_with_no_key_only_known_pages_may_call(router):
     router.start("a", origins=["https://chat.test"])
 
@@ -107,6 +128,31 @@ def test_a_length_beyond_the_context_is_cut_to_fit(router, field):
     for asked in (10**6, 5):
         router.chat("a", **{field: asked})
     assert [event["request"][field] for event in router.events(CHAT)] == [1000, 5]
+
+
+def test_a_model_of_the_wrong_kind_is_refused_in_words(router):
+    ranker = router.model("ranker", config={"architectures": ["Qwen3Model"]}, lacks="/classify")
+    router.start("a", ranker)
+
+    def refusal(model, path):
+        reply = router.chat(model, path=path)
+        return reply.status_code, reply.json()["error"]["message"].partition(". ")[0]
+
+    for model, path in [("a", "/v1/embeddings"), ("ranker", CHAT), ("ranker", "/v1/messages")]:
+        assert refusal(model, path) == (400, f"{model} does not support {path}")
+    assert router.starts() == []
+    assert refusal("ranker", "/classify") == (400, "ranker does not support /classify")
+    assert router.post("/tokenize", {"model": "ranker"}).ok
+
+
+def test_an_adapter_answers_however_its_name_is_spelled(router):
+    router.start(replace(router.model("base"), adapters=("Pirate", "v_1", "v-1")), "other")
+    for name in ("Pirate", "pirate", "Pirate:latest", "BASE"):
+        assert router.chat(name).ok and router.chat(name, path="/api/chat").ok
+    assert [one["request"]["model"] for one in router.events(CHAT)] == ["Pirate"] * 6 + ["base"] * 2
+    assert router.chat("V-1:latest").status_code == 400
+    assert router.get("/v1/models/pirate").json()["id"] == "Pirate"
+    assert "Pirate" in [one["name"] for one in router.get("/api/tags").json()["models"]]
 
 
 def test_a_form_reaches_the_model_that_it_names(router):

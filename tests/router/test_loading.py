@@ -2,10 +2,17 @@
 
 import os
 import random
+import shutil
 import signal
+from dataclasses import replace
 
 import pytest
 import requests
+
+from anycard.profile.profiles import Profile
+from anycard.serve.router.offer import Model
+from anycard.serve.router.settings import Settings
+from anycard_engine.router.pool import Pool
 
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
 CHAT = "/v1/chat/completions"
@@ -92,10 +99,26 @@ def test_a_failed_load_gives_the_finding_and_harms_no_other(router):
 
 def test_a_model_that_cannot_fit_is_refused_before_any_other_leaves(router):
     router.start("small", router.model("huge", gib=100), most_models=1)
-    assert "warning: huge did not load" in router.log
+    assert "huge did not load" in router.log
     router.chat("small")
     assert router.chat("huge").json()["error"]["finding"] == "oom"
     assert router.starts() == router.living() == ["small"]
+
+
+def test_a_model_that_was_removed_is_refused_before_any_other_leaves(router):
+    router.start("kept", "removed", most_models=1)
+    router.chat("kept")
+    shutil.rmtree(router.folder / "removed")
+    assert router.chat("removed").json()["error"]["message"].startswith("removed did not load")
+    assert router.starts() == router.living() == ["kept"]
+
+
+def test_a_request_that_holds_a_slot_whose_files_change_loads_the_new_ones():
+    pool = Pool(Settings(), machine=None, plan=None, new_engine=None)
+    old = Model("a", Profile("/old", None, {}, {}), 0, 0)
+    held, new = pool.slot(old), replace(old, modified=1)
+    held.plan = "the old files'"
+    assert pool.slot(new) is held and (held.model, held.plan) == (new, None)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Ollama's API, as it reaches an engine and comes back."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -77,6 +78,16 @@ def test_results_are_paired_with_their_calls_by_name_or_by_order(router):
             {"max_tokens": 1000, "temperature": 0, "repetition_penalty": 1.1, "seed": 0},
         ),
         ({"options": {"num_predict": -1, "seed": -1, "num_ctx": 2048}, "format": ""}, {}),
+        ({"options": {"top_p": 0, "top_k": 40}}, {"top_k": 1}),
+        (
+            {
+                "messages": [
+                    {"role": "user", "content": "Hi"},
+                    {"role": "assistant", "content": "O"},
+                ]
+            },
+            {"continue_final_message": True, "add_generation_prompt": False},
+        ),
         ({"format": "json"}, {"response_format": {"type": "json_object"}}),
         ({"think": "high"}, {"reasoning_effort": "high"}),
         ({"think": False}, {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}}),
@@ -131,3 +142,16 @@ def test_models_are_described_without_a_load(router):
     body = {"model": "embedder", "input": ["x", "y"], "dimensions": 2}
     assert router.post("/api/embed", body).json()["embeddings"] == [[0.6, 0.8]] * 2
     assert len(router.post("/api/embeddings", body | {"prompt": "x"}).json()["embedding"]) == 2
+    assert router.post("/api/embed", body | {"dimensions": -1}).status_code == 400
+
+
+def test_a_model_with_mistrals_tokenizer_chats_with_no_template(router):
+    models = [router.model("base"), router.model("mistral")]
+    for model in models:
+        for file in Path(model.profile.model).glob("*"):
+            if file.name in ("chat_template.jinja", "tokenizer_config.json"):
+                file.unlink()
+    Path(models[1].profile.model, "tekken.json").write_text("{}")
+    router.start(*models)
+    assert "does not support chat" in router.chat("base", path="/api/chat").json()["error"]
+    assert router.chat("mistral", path="/api/chat").ok

@@ -72,6 +72,8 @@ class Handler(BaseHTTPRequestHandler):
             self.answer({"error": {"message": "EngineDeadError"}}, 500)
         elif self.path == "/anycard/wake" and faults().get("wakes_wrong"):
             self.answer({}, 500)
+        elif self.path == faults().get("lacks"):
+            self.answer({"detail": "Not Found"}, 404)
         elif self.path == "/v1/embeddings":
             texts = [request["input"]] if isinstance(request["input"], str) else request["input"]
             self.answer({"data": [{"embedding": [3, 4, 12]} for _ in texts], "usage": USAGE})

@@ -39,7 +39,7 @@ def of(host: str, port: int) -> Placement:
         found = replace(found, checkpoint=record.model)
     if is_cpu_engine or (record.target == "cpu" if record else not cards):
         return replace(found, card=catalog.gpu_named("cpu"))
-    if record:
+    if record and not (record.is_router and len(record.cards) > 1):  # A router's models move.
         used = [c.product for c in cards if c.target == record.target and c.index in record.cards]
         if used and used[0] and used == [used[0]] * len(record.cards):
             return replace(found, card=used[0], gpus=len(used))

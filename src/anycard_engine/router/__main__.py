@@ -53,10 +53,8 @@ async def serve(given: Handover, launcher: Launcher, sockets: Path, shows_logs: 
     async def judge() -> None:
         """Whoever names a model that cannot run learns so now, and not from a client."""
         for model in given.models:
-            try:
+            with suppress(Failure):  # The pool has logged it.
                 await pool.plan(pool.slot(model))
-            except Failure as failure:
-                say(f"warning: {failure.message}")
 
     async def is_well() -> bool:
         return is_prepared and not in_flight.is_closed

@@ -55,8 +55,9 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        try:
-            exchange = Exchange(request, await request.body(), send)
+        try:  # The admission limits no GET's body, so that one is never kept.
+            body = await request.body() if request.method == "POST" else b""
+            exchange = Exchange(request, body, send)
         except ClientDisconnect:
             return
         work = asyncio.create_task(self._answer(exchange))

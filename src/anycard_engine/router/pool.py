@@ -6,6 +6,7 @@ a model are given its engine before the next load may evict it, so every request
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -47,21 +48,32 @@ class Pool:
         self._turn = asyncio.Lock()  # To load. It is fair.
 
     def slot(self, model: Model) -> Slot:
-        """A model whose files have changed keeps its old engine until that is unloaded."""
-        slot = self.slots.get(model.name)
-        if slot is None or (slot.model != model and not (slot.engine or slot.loading)):
-            slot = self.slots[model.name] = Slot(model, self._settings.idle_s)
+        """A model whose files have changed keeps its old engine until that is unloaded.
+
+        Its slot is never replaced: a request that held the old one would load an uncounted engine.
+        """
+        slot = self.slots.setdefault(model.name, Slot(model, self._settings.idle_s))
+        if slot.model != model and not (slot.engine or slot.loading):
+            slot.model, slot.plan, slot.failure = model, None, None
         return slot
 
     async def plan(self, slot: Slot) -> Plan:
-        if slot.plan is None:
-            try:
-                slot.plan = await asyncio.to_thread(self._plan, slot.model)
-            except Exception as error:
-                raise _load_failure(slot, error) from None
-            for finding in slot.plan.findings:
-                say(f"warning: {slot.model.name}: {finding.message}. {finding.fix}")
-        return slot.plan
+        """Made once, however many requests wait for it. It raises Failure."""
+        async with slot.planning:
+            while slot.plan is None:
+                _repeat_failure(slot)
+                model = slot.model
+                try:
+                    plan = await asyncio.to_thread(self._plan, model)
+                except Exception as error:
+                    failure = _load_failure(slot, error)
+                    _fail(slot, failure)
+                    raise failure from None
+                if slot.model is model:  # Otherwise its files have changed meanwhile.
+                    slot.plan = plan
+                    for finding in plan.findings:
+                        say(f"warning: {model.name}: {finding.message}. {finding.fix}")
+            return slot.plan
 
     @asynccontextmanager
     async def using(self, slot: Slot, keep_s: float | None = None) -> AsyncIterator[Engine]:
@@ -80,8 +92,7 @@ class Pool:
             slot.last_used = time.monotonic()
 
     async def _wait_for(self, slot: Slot) -> Engine:
-        if slot.failure and time.monotonic() - slot.failed_at < FAILURE_S:
-            raise slot.failure.with_traceback(None)
+        _repeat_failure(slot)
         waiter: asyncio.Future[Engine] = asyncio.get_running_loop().create_future()
         slot.waiters.append(waiter)
         slot.loading = slot.loading or asyncio.create_task(self._load(slot))
@@ -97,6 +108,8 @@ class Pool:
     async def _load(self, slot: Slot) -> None:
         """Once begun, a load goes on without its clients, so one that retries is served sooner."""
         try:
+            if not os.path.exists(slot.model.profile.model):  # noqa: PTH110 (it never raises)
+                slot.plan = None  # It was removed after it was planned.
             plan = await self.plan(slot)  # A model that cannot run is refused before any evicts.
             async with self._turn:
                 if slot.leaving:
@@ -162,9 +175,8 @@ class Pool:
 
     async def _make_room(self, slot: Slot, layouts: Sequence[Layout]) -> Layout:
         others = (other.as_resident() for other in self.slots.values() if other is not slot)
-        room = eviction.make_room(
-            layouts, list(filter(None, others)), self.machine.capacities, self._settings.most_models
-        )
+        capacities, most = self.machine.shared_capacities, self._settings.most_models
+        room = eviction.make_room(layouts, list(filter(None, others)), capacities, most)
         reason = f"to make room for {slot.model.name}"
         leaving = [self.unload(self.slots[one.name], reason) for one in room.stopped]
         leaving += [
@@ -245,11 +257,17 @@ def _load_failure(slot: Slot, error: Exception) -> Failure:
     return Failure(HTTPStatus.INTERNAL_SERVER_ERROR, named)
 
 
+def _repeat_failure(slot: Slot) -> None:
+    if slot.failure and time.monotonic() - slot.failed_at < FAILURE_S:
+        raise slot.failure.with_traceback(None)
+
+
 def _fail(slot: Slot, failure: Failure) -> None:
-    say(failure.message)
-    metrics.FAILED_LOADS.labels(slot.model.name).inc()
-    # Its files may have been mended by the next try, so it is planned again then.
-    slot.failure, slot.failed_at, slot.plan = failure, time.monotonic(), None
+    if failure is not slot.failure:
+        say(failure.message)
+        metrics.FAILED_LOADS.labels(slot.model.name).inc()
+        # Its files may have been mended by the next try, so it is planned again then.
+        slot.failure, slot.failed_at, slot.plan = failure, time.monotonic(), None
     for waiter in slot.waiters:
         if not waiter.done():
             waiter.set_exception(failure)

@@ -8,19 +8,22 @@ from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException
 
+from anycard.serve.router.layouts import Plan
 from anycard_engine.router.exchange import Exchange
 from anycard_engine.router.failures import bad_request
 from anycard_engine.router.slot import Slot
-from anycard_engine.router.upstream import Body, Upstream, fitted
+from anycard_engine.router.upstream import Body, Upstream, fitted, unsupported
 
 # No other route of an engine can be reached, so a later vLLM opens nothing by itself.
-JSON_ROUTES = (
+TEXT_ROUTES = (
     "/v1/chat/completions",
     "/v1/chat/completions/batch",
     "/v1/completions",
     "/v1/responses",
     "/v1/messages",
     "/v1/messages/count_tokens",
+)
+POOLING_ROUTES = (
     "/v1/embeddings",
     "/v2/embed",
     "/rerank",
@@ -30,9 +33,8 @@ JSON_ROUTES = (
     "/v1/score",
     "/classify",
     "/pooling",
-    "/tokenize",
-    "/detokenize",
 )
+JSON_ROUTES = (*TEXT_ROUTES, *POOLING_ROUTES, "/tokenize", "/detokenize")
 FORM_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")
 JSON = {"content-type": "application/json"}
 # The headers that pass, by how their names start. The key is not among them.
@@ -83,6 +85,9 @@ class Proxy:
     async def _relay(
         self, exchange: Exchange, slot: Slot, body: Body, headers: Mapping[str, str]
     ) -> None:
+        # An engine would refuse it too, but its load could evict another model first.
+        if not _may_serve(await self._upstream.pool.plan(slot), exchange.path):
+            raise unsupported(slot.model, exchange.path)
         sent = {**_only(exchange.request.headers, SENT_ON), **headers}
         async with self._upstream.post(slot, exchange.path, body, sent) as reply:
             answered = _only(reply.headers, SENT_BACK)
@@ -95,6 +100,15 @@ class Proxy:
                 rest = await reply.read()
                 await exchange.begin(answered | {"content-length": str(len(rest))}, reply.status)
         await exchange.write(rest, is_last=True)
+
+
+def _may_serve(plan: Plan, path: str) -> bool:
+    if path in TEXT_ROUTES:
+        return "completions" in plan.tasks
+    if path in POOLING_ROUTES:
+        return not plan.tasks
+    # Some models that chat can also transcribe, and only their engine knows that.
+    return bool(plan.tasks) or path not in FORM_ROUTES
 
 
 def _only(headers: Mapping[str, str], starts: tuple[str, ...]) -> dict[str, str]:

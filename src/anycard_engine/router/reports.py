@@ -34,8 +34,9 @@ class Reports:
         await exchange.answer(JSONResponse({"object": "list", "data": cards, **page}))
 
     async def model(self, exchange: Exchange) -> None:
-        slot = await self._upstream.find(exchange.request.path_params["name"])
-        await exchange.answer(JSONResponse(_card(slot, slot.model.name)))
+        asked = exchange.request.path_params["name"]
+        slot = await self._upstream.find(asked)
+        await exchange.answer(JSONResponse(_card(slot, slot.model.served_as(asked))))
 
     async def status(self, exchange: Exchange) -> None:
         slots = await self._upstream.slots()

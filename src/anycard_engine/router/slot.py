@@ -27,6 +27,7 @@ class Slot:
     state: State = State.UNLOADED
     engine: Engine | None = None
     plan: Plan | None = None
+    planning: asyncio.Lock = field(default_factory=asyncio.Lock)
     last_used: float = field(default_factory=time.monotonic)
     waiters: list["asyncio.Future[Engine]"] = field(default_factory=list)
     loading: "asyncio.Task[None] | None" = None

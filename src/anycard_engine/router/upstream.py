@@ -79,22 +79,33 @@ class Upstream:
                     self.pool.lose(slot, engine)
                 elif reply is not None:  # A healthy engine's error is the request's own.
                     with suppress(*BROKEN):
+                        if await _has_no_such_route(reply):
+                            raise unsupported(slot.model, path)
                         yield reply
                         return
                     break
         raise lost(slot.model)
 
 
+async def _has_no_such_route(reply: aiohttp.ClientResponse) -> bool:
+    """An engine has only its model's routes. Its other 404s explain themselves, under `error`."""
+    return reply.status == HTTPStatus.NOT_FOUND and b'"error"' not in await reply.read()
+
+
 def fitted(request: Mapping[str, Any], model: Model, context: int | None) -> dict[str, Any]:
-    """The request as its engine takes it: with the engine's name for the model, and with no limit
-    beyond the context, which vLLM would refuse. It cuts any other to what the prompt leaves.
+    """The request, with the engine's name for the model and no length limit beyond the context.
+
+    vLLM refuses such a limit. It cuts a smaller one to the room that the prompt leaves.
     """
-    asked = request.get("model")
-    changed = {**request, "model": asked if asked in model.adapters else model.name}
+    changed = {**request, "model": model.served_as(request.get("model"))}
     for name in LENGTH_FIELDS:
         if context and isinstance(length := request.get(name), int | float) and length > context:
             changed[name] = context
     return changed
+
+
+def unsupported(model: Model, path: str) -> Failure:
+    return bad_request(f"{model.name} does not support {path}", "Name a model of that kind.")
 
 
 def lost(model: Model) -> Failure:

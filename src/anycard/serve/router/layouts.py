@@ -34,7 +34,7 @@ ASLEEP_BYTES = memory.CONTEXT + memory.WORKSPACES + memory.GRAPHS
 CACHED_REQUESTS = 2  # Of full length. Many more short ones fit in the same cache.
 SMALLEST_CACHE = GIB // 2  # A model with a short context would otherwise batch few requests.
 MOST_PLACES = 64
-SHARE = devices.SHARE_OPTIONS[0]
+SHARE, REQUESTS = devices.SHARE_OPTIONS[0], "max-num-seqs"
 # The variables that no engine gets. Its socket is private and its model is on disk, so it needs no
 # secret, and the router chooses its cards. The last two would let it load adapters or call workers.
 WITHHELD = (
@@ -205,10 +205,11 @@ def _modest(judge: sizing.Judge, args: Args, whole: Sized) -> Sized | None:
     cards = [one.card for one in whole.verdict.memory]
     context = settings.whole(args, CONTEXT) or min(whole.verdict.max_context, WANTED_CONTEXT)
     added = {**whole.added, CONTEXT: str(context)}
+    # A hybrid needs a state block for each request, so a smaller cache means fewer requests.
+    added.pop(REQUESTS, None)
     request = judge(cards, {**args, **added}).kv_bytes_per_request_per_gpu
     added[CACHE] = str(max(CACHED_REQUESTS * request, SMALLEST_CACHE))
     first = judge(cards, {**args, **added})
-    # A hybrid needs a state block for each request, so a smaller cache can mean fewer requests.
     sized = sizing.completed(judge, cards, args, Sized(whole.count, added, first))
     return sized if sized.may_run and _leaves_room(sized.verdict) else None
 

@@ -15,18 +15,26 @@ from anycard.serve.router.settings import Settings
 
 # A container's own limit, in the second version of cgroups and in the first.
 MEMORY_LIMITS = ("sys/fs/cgroup/memory.max", "sys/fs/cgroup/memory/memory.limit_in_bytes")
+# What models that share a card leave free on it. Their sizes are estimates, and a desktop may use it.
+HEADROOM = memory.GIB
 
 
 @dataclass(frozen=True)
 class Machine:
     platform: str
     devices: Sequence[Device]  # The CPU counts as one.
-    capacities: Sequence[int]  # What the models may take of each device, together.
+    capacities: Sequence[int]  # The memory of each device that is there for models.
     host_bytes: int  # What one model may take of the host's RAM.
     context: int | None = None
     may_sleep: bool = False
     has_other_cards: bool = False  # Whether an engine could see more than one card.
     env: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def shared_capacities(self) -> list[int]:
+        """What several models may take of each device. One that is larger runs alone."""
+        headroom = 0 if self.platform == "cpu" else HEADROOM
+        return [capacity - headroom for capacity in self.capacities]
 
     def mask(self, places: Sequence[int]) -> dict[str, str]:
         """The variables that show an engine only those devices."""

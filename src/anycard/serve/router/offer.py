@@ -27,6 +27,19 @@ class Model:
     aliases: tuple[str, ...] = ()
     adapters: tuple[str, ...] = ()  # The names of its LoRA adapters, which the engine tells apart.
 
+    @property
+    def names(self) -> list["_Name"]:
+        return [_Name(name, self) for name in (self.name, *self.aliases, *self.adapters)]
+
+    def served_as(self, asked: str | None) -> str:
+        """The engine's name for what `asked` means: one of the adapters, or else the model."""
+        meant = [one.name for one in library.matching(asked or "", self.names)]
+        if not set(meant) & set(self.adapters):
+            return self.name
+        if len(set(meant)) > 1:
+            raise _ambiguous(asked, meant)
+        return meant[0]
+
 
 class _Name(NamedTuple):
     name: str
@@ -52,29 +65,25 @@ class Offer:
         asked = asked[:LONGEST_NAME]
         found = self._matching(asked)
         if len(found) > 1:
-            fix = f"Name one of: {_listed(found)}."
-            raise AnycardError(f"'{asked}' could mean several models", fix, AMBIGUOUS)
+            raise _ambiguous(asked, [model.name for model in found])
         if not found:
             fix = suggest(asked, [model.name for model in self.models], self._choices())
             raise AnycardError(f"model '{asked}' not found", fix, NOT_FOUND)
+        found[0].served_as(asked)  # It may still mean several of that model's adapters.
         return found[0]
 
     def _matching(self, asked: str) -> list[Model]:
         # Two profiles of one checkpoint share an alias, so a model's own name comes first.
         if exact := [model for model in self.models if model.name == asked]:
             return exact
-        names = [
-            _Name(name, model)
-            for model in self.models
-            for name in (model.name, *model.aliases, *model.adapters)
-        ]
+        names = [name for model in self.models for name in model.names]
         return list({one.model.name: one.model for one in library.matching(asked, names)}.values())
 
     def _choices(self) -> str:
         more = "" if self.is_fixed else " To add one, run `anycard pull MODEL` on its machine."
         if not self.models:
             return f"This router has no models yet.{more}"
-        return f"This router has {_listed(self.models)}.{more}"
+        return f"This router has {_listed([model.name for model in self.models])}.{more}"
 
 
 def of_entry(entry: library.Entry) -> Model:
@@ -87,6 +96,11 @@ def of_entry(entry: library.Entry) -> Model:
     )
 
 
-def _listed(models: Sequence[Model]) -> str:
-    names = ", ".join(model.name for model in models[:MOST_LISTED])
-    return names if len(models) <= MOST_LISTED else f"{names} and {len(models) - MOST_LISTED} more"
+def _ambiguous(asked: str | None, names: Sequence[str]) -> AnycardError:
+    fix = f"Name one of: {_listed(names)}."
+    return AnycardError(f"'{asked}' could mean several models", fix, AMBIGUOUS)
+
+
+def _listed(names: Sequence[str]) -> str:
+    first = ", ".join(names[:MOST_LISTED])
+    return first if len(names) <= MOST_LISTED else f"{first} and {len(names) - MOST_LISTED} more"

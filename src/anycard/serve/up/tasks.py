@@ -18,7 +18,8 @@ def promised(checkpoint: Checkpoint, args: Mapping[str, Value]) -> list[str]:
     used_for = purpose.of(config, args)
     if used_for != "text":
         return ["transcription"] if used_for == "transcription" else []
-    if not template(checkpoint, args):
+    # Mistral's tokenizer formats a chat by itself.
+    if not (template(checkpoint, args) or "tekken.json" in checkpoint.files):
         return ["completions"]
     has_vision = "vision_config" in config.whole and not args.get("language-model-only")
     wanted = {

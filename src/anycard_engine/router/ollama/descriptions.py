@@ -18,13 +18,13 @@ CAPABILITIES = {
 }
 
 
-def listed(slot: Slot) -> Json:
+def listed(slot: Slot, name: str) -> Json:
     model = slot.model
     # Clients use it only to tell models apart. A hash of the weights would take minutes.
-    identity = repr((model.name, model.profile.model, model.modified))
+    identity = repr((name, model.profile.model, model.modified))
     return {
-        "name": model.name,
-        "model": model.name,
+        "name": name,
+        "model": name,
         "modified_at": reports.timestamp(model.modified),
         "size": model.size_bytes,
         "digest": hashlib.sha256(identity.encode()).hexdigest(),
@@ -35,7 +35,7 @@ def listed(slot: Slot) -> Json:
 def running(slot: Slot, is_on_a_card: bool) -> Json:
     left_s = reports.unloads_in_s(slot)
     size = reports.memory_bytes(slot)
-    return listed(slot) | {
+    return listed(slot, slot.model.name) | {
         "size": size,
         "size_vram": size if is_on_a_card else 0,
         "context_length": reports.context(slot) or 0,

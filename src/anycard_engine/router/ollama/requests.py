@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from anycard.errors import AnycardError
 from anycard.serve.router import settings
@@ -30,6 +30,8 @@ class Options(BaseModel):
     def as_openai(self) -> Json:
         fields = self.model_dump(exclude={"num_predict", "seed", "repeat_penalty"})
         fields["repetition_penalty"] = self.repeat_penalty or None
+        if self.top_p == 0:  # Ollama then keeps only the likeliest token, and vLLM would refuse.
+            fields |= {"top_p": None, "top_k": 1}
         if self.seed is not None and self.seed >= 0:  # A negative one asks for a random seed.
             fields["seed"] = self.seed
         # Null lifts the limit of 16 tokens that a completion has by default.
@@ -81,7 +83,7 @@ class Embed(Request):
     input: str | list[str] | None = None
     prompt: str | None = None  # The input of the older route.
     truncate: bool | None = None
-    dimensions: int | None = None
+    dimensions: NonNegativeInt | None = None
 
 
 class Generation(Request):
@@ -103,6 +105,10 @@ class Generation(Request):
 
     def as_chat(self, messages: Sequence[Message]) -> Json:
         fields = self.sampling() | {"messages": _messages(messages)}
+        last = fields["messages"][-1]
+        # As in Ollama, the model goes on with an answer that the client has begun for it.
+        if last["role"] == "assistant" and last["content"] and "tool_calls" not in last:
+            fields |= {"continue_final_message": True, "add_generation_prompt": False}
         if isinstance(self.think, str):
             fields["reasoning_effort"] = self.think
         elif self.think is not None:  # Templates know the switch by one of these two names.

@@ -46,7 +46,11 @@ class Ollama:
         raise Failure(HTTPStatus.FORBIDDEN, AnycardError(cause, fix))
 
     async def tags(self, exchange: Exchange) -> None:
-        models = [descriptions.listed(slot) for slot in await self._upstream.slots()]
+        models = [
+            descriptions.listed(slot, name)
+            for slot in await self._upstream.slots()
+            for name in (slot.model.name, *slot.model.adapters)
+        ]
         await exchange.answer(JSONResponse({"models": models}))
 
     async def ps(self, exchange: Exchange) -> None:
