@@ -4,7 +4,9 @@ import os
 import random
 import shutil
 import signal
+import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import requests
@@ -185,6 +187,23 @@ def test_a_stop_lets_requests_finish_and_refuses_new_ones(router):
     router.release()
     assert held.text.endswith("[DONE]\n\n")
     router.process.join(30)
+
+
+def test_a_second_ctrl_c_cuts_requests_off_and_no_file_is_left(router):
+    router.start("a")
+    waiting = router.later(router.chat, "a", "hold")
+    router.until(lambda: router.events(CHAT))
+    temporary = Path(router.events("start")[0]["env"]["TMPDIR"])
+    (temporary / "left-by-an-engine").touch()
+    # This is how systemd asks whether it may remove an old folder.
+    assert subprocess.run(["flock", "--nonblock", temporary, "true"], check=False).returncode == 1
+    os.kill(router.process.pid, signal.SIGINT)
+    router.until(lambda: "Ctrl-C again" in router.log)
+    assert not waiting.done()
+    os.kill(router.process.pid, signal.SIGINT)
+    assert waiting.result().status_code == 503
+    router.process.join(30)
+    assert not temporary.exists()
 
 
 def test_a_stop_cuts_off_what_outlasts_its_timeout_and_a_load_too(router):

@@ -5,7 +5,6 @@ import logging
 import os
 import socket
 import sys
-import tempfile
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -25,7 +24,7 @@ from anycard.serve.supervisor.restarts import Address
 from anycard_engine.launch.launcher import Launcher
 from anycard_engine.middleware import access_log, connections
 from anycard_engine.middleware.in_flight import InFlight
-from anycard_engine.router import app, metrics
+from anycard_engine.router import app, metrics, scratch
 from anycard_engine.router.engine import Engine, Host
 from anycard_engine.router.failures import Failure
 from anycard_engine.router.pool import Pool
@@ -36,7 +35,8 @@ from anycard_engine.router.upstream import Upstream
 async def serve(given: Handover, launcher: Launcher, sockets: Path, shows_logs: bool) -> None:
     settings, machine = given.settings, given.machine
     env = {name: value for name, value in os.environ.items() if name not in layouts.WITHHELD}
-    host = Host(launcher, env | {layouts.ROUTED: "1"}, sockets, shows_logs)
+    env |= {layouts.ROUTED: "1", **scratch.variables(sockets)}
+    host = Host(launcher, env, sockets, shows_logs)
     plan = partial(layouts.plan, machine=machine, is_alone=len(given.models) == 1)
     pool = Pool(settings, machine, plan, partial(Engine, host))
     upstream, in_flight = Upstream(Offer(given.models), pool), InFlight(limits.QUEUE)
@@ -80,8 +80,8 @@ def main(given: Handover, launcher: Launcher) -> None:
     logging.basicConfig(format="%(levelname)s %(asctime)s %(message)s", level=logging.INFO)
     connections.raise_descriptor_limit()
     try:
-        with output.relayed(os.environ), tempfile.TemporaryDirectory(prefix="anycard-") as sockets:
-            uvloop.run(serve(given, launcher, Path(sockets), shows_logs))
+        with output.relayed(os.environ), scratch.folder() as sockets:
+            uvloop.run(serve(given, launcher, sockets, shows_logs))
     except AnycardError as error:
         say(str(error))
         sys.exit(2)

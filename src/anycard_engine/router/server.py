@@ -11,6 +11,7 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
+from anycard.process import say
 from anycard.serve import signals
 from anycard_engine.middleware.accepting import Acceptor
 from anycard_engine.middleware.in_flight import InFlight
@@ -49,6 +50,8 @@ class Server(uvicorn.Server):  # type: ignore[misc]
             # `make` repeats a SIGTERM; only a person repeats Ctrl-C.
             if stop.is_set() and number == signal.SIGINT:
                 in_flight.cut_off()
+            elif number == signal.SIGINT and not in_flight.is_idle:
+                say("running requests may finish; press Ctrl-C again to cut them off")
             stop.set()
 
         for number in signals.caught():
