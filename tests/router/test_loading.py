@@ -42,6 +42,14 @@ def test_the_least_recently_used_leaves_when_memory_is_short(router):
     assert 8 << 30 < device["reserved_bytes"] <= device["total_bytes"]
 
 
+def test_a_cache_size_in_the_shell_does_not_override_the_plan(router):
+    router.start("a", env={"VLLM_CPU_KVCACHE_SPACE": "40"})
+    router.chat("a")
+    [start] = router.events("start")
+    assert "VLLM_CPU_KVCACHE_SPACE" not in start["env"]
+    assert any(word.startswith("--kv-cache-memory-bytes") for word in start["arguments"])
+
+
 def test_a_model_leaves_only_after_its_requests_and_takes_no_more_meanwhile(router):
     router.start("a", "b", most_models=1)
     held = router.chat("a", "hold", stream=True)

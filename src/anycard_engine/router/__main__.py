@@ -34,7 +34,7 @@ from anycard_engine.router.upstream import Upstream
 
 async def serve(given: Handover, launcher: Launcher, sockets: Path, shows_logs: bool) -> None:
     settings, machine = given.settings, given.machine
-    env = {name: value for name, value in os.environ.items() if name not in layouts.WITHHELD}
+    env = {name: value for name, value in os.environ.items() if name not in layouts.NOT_INHERITED}
     env |= {layouts.ROUTED: "1", **scratch.variables(sockets)}
     host = Host(launcher, env, sockets, shows_logs)
     plan = partial(layouts.plan, machine=machine, is_alone=len(given.models) == 1)

@@ -44,6 +44,8 @@ WITHHELD = (
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
     "VLLM_SERVER_DEV_MODE",
 )
+# Only a profile may set this. From the shell, it would override the cache in every model's plan.
+NOT_INHERITED = (*WITHHELD, "VLLM_CPU_KVCACHE_SPACE")
 
 
 @dataclass(frozen=True)
