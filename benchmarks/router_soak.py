@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -85,13 +86,21 @@ def marked(mark):
     return found
 
 
+def anonymous_kib(process):
+    totals = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+    return sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", totals)))
+
+
 def idle(url, mark):
-    """With every model unloaded: the number of processes, their PSS in MiB, and open files."""
+    """With every model unloaded: the number of processes, their memory in MiB, and open files.
+
+    Libraries' pages are left out, since their share depends on what else runs on the machine.
+    """
     for model in MODELS:
         requests.post(f"{url}/api/generate", json={"model": model, "keep_alive": 0}, timeout=120)
     time.sleep(2)
     processes = marked(mark)
-    pss = sum(one.memory_full_info().pss for one in processes) / 2**20
+    pss = sum(map(anonymous_kib, processes)) / 1024
     return len(processes), pss, sum(one.num_fds() for one in processes)
 
 
@@ -134,7 +143,7 @@ def soak(url, count, mark, seen):
     after = idle(url, mark)
     yield f"Idle processes: {before[0]} before, {after[0]} after", after[0] == before[0]
     yield (
-        f"Their PSS: {before[1]:.0f} MiB before, {after[1]:.0f} MiB after",
+        f"Their PSS, without files: {before[1]:.0f} MiB before, {after[1]:.0f} MiB after",
         after[1] - before[1] < MOST_GROWTH_MIB,
     )
     yield f"Their open files: {before[2]} before, {after[2]} after", after[2] <= before[2]
@@ -146,14 +155,20 @@ def main():
     count, port, mark = parser.parse_args().requests, free_port(), str(os.getpid())
     log = Path(tempfile.mkdtemp(prefix="anycard-soak-"), "log")
     print(f"The router's log is {log}", flush=True)
+    (temporary := log.with_name("tmp")).mkdir()
     shared, seen = set(SHARED_MEMORY.iterdir()), set()
     command = [ANYCARD, "router", *MODELS, "--native", "--max-models=2", f"--port={port}"]
-    with serving(command, port, log, env=user_env(**{MARK: mark})) as url:
+    with serving(command, port, log, env=user_env(TMPDIR=str(temporary), **{MARK: mark})) as url:
         results = list(soak(url, count, mark, seen))
     _, left = psutil.wait_procs(seen | marked(mark), timeout=10)
     results.append((f"After its stop, {len(left)} of {len(seen)} processes are left", not left))
-    new = set(SHARED_MEMORY.iterdir()) - shared
-    results.append((f"{len(new)} files are left in {SHARED_MEMORY}", not new))
+    new = {*SHARED_MEMORY.iterdir(), *temporary.iterdir()} - shared
+    results.append(
+        (
+            f"{len(new)} files are left in {SHARED_MEMORY} and TMPDIR {sorted(map(str, new))[:3]}",
+            not new,
+        )
+    )
     for words, is_right in results:
         print(words if is_right else f"WRONG: {words}")
     return int(not all(is_right for _, is_right in results))

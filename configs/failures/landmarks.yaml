@@ -69,6 +69,8 @@ aftermath:
   - 'WorkerProc (?:initialization failed|failed|hit an exception)'
   - 'Worker (?:proc \S+ died|failed with error '''', please|\S+ pid \d+ died)'
   - 'Engine(?:Dead|Generate)Error'
+  - '^AsyncLLM output_handler failed'
+  - 'serving\._StreamError: The server had an error'
   - 'Background loop (?:has errored|is stopped)'
   - 'Task finished unexpectedly'
   - 'Executor failed'

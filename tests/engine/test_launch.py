@@ -213,7 +213,7 @@ def test_the_imports_read_no_late_variable():
     printed = subprocess.check_output(command, env=variables.early(os.environ))
     read = json.loads(printed.splitlines()[-1])
     assert "VLLM_LOGGING_LEVEL" in read
-    assert list(filter(variables.is_late, read)) == []
+    assert set(filter(variables.is_late, read)) <= {"TMPDIR"}  # A fork works that out again.
 
 
 def test_a_running_thread_is_a_reason_not_to_fork():

@@ -1,5 +1,6 @@
 """Ending processes that may hold a card."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -53,3 +54,14 @@ def test_a_refusal_lets_the_workers_release_their_cards_and_nothing_reports_a_cr
     command = [sys.executable, "-c", REFUSING]
     said = subprocess.check_output(command, cwd=ROOT / "src", text=True, timeout=60)
     assert said.split() == ["released", str(-signal.SIGKILL)]
+
+
+def test_only_the_openmp_files_of_dead_processes_are_removed(tmp_path, monkeypatch):
+    monkeypatch.setattr(ending, "SHARED_MEMORY", tmp_path)
+    with subprocess.Popen(["true"]) as dead:
+        pass
+    kept = [f"__KMP_REGISTERED_LIB_{pid}_{os.getuid()}" for pid in (os.getpid(), "x")]
+    for name in (*kept, f"__KMP_REGISTERED_LIB_{dead.pid}_{os.getuid()}"):
+        (tmp_path / name).touch()
+    ending.remove_openmp_files()
+    assert {file.name for file in tmp_path.iterdir()} == set(kept)

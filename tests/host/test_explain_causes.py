@@ -127,6 +127,21 @@ def test_a_dying_engine_is_not_saved_by_a_late_answer():
     assert root([*START, *READY, *dying, *ANSWERED]).finding.message.endswith("stuck")
 
 
+def test_an_engine_that_is_killed_is_not_explained_by_its_clients_errors():
+    gone = said("WARNING", "[shutdown] MPClient: engine core exited unexpectedly; starting cleanup")
+    dead = "vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue."
+    cut = "vllm.entrypoints.anthropic.serving._StreamError: The server had an error."
+    after = [
+        *said("ERROR", "AsyncLLM output_handler failed.", *raised(dead, "vllm/a.py f")),
+        *said("ERROR", "Error in message stream converter.", *raised(cut, "vllm/b.py f")),
+    ]
+    assert root([*START, *READY, *gone, *after]).rule.id == "ended-while-serving"
+    crash = said(
+        "ERROR", "EngineCore encountered a fatal error.", *raised("a.Trouble: x", "a.py f")
+    )
+    assert root([*START, *READY, *crash, *gone, *after]).finding.message.endswith("Trouble: x")
+
+
 @pytest.mark.parametrize(
     ("cause", "fix", "code"),
     [

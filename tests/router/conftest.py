@@ -11,6 +11,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -163,5 +164,6 @@ def router(tmp_path):
     made.process.kill()
     made.clients.shutdown()
     assert (status, left) == (0, []), made.log
+    assert not any(Path(event["env"]["TMPDIR"]).exists() for event in made.events("start"))
     tracebacks = [line for line in made.log.splitlines() if line.startswith("Traceback")]
     assert not tracebacks and "was never retrieved" not in made.log, made.log

@@ -204,14 +204,14 @@ def test_a_second_ctrl_c_cuts_requests_off_and_no_file_is_left(router):
     temporary = Path(router.events("start")[0]["env"]["TMPDIR"])
     (temporary / "left-by-an-engine").touch()
     # This is how systemd asks whether it may remove an old folder.
-    assert subprocess.run(["flock", "--nonblock", temporary, "true"], check=False).returncode == 1
+    assert subprocess.run(["flock", "-n", temporary.parent, "true"], check=False).returncode == 1
     os.kill(router.process.pid, signal.SIGINT)
     router.until(lambda: "Ctrl-C again" in router.log)
     assert not waiting.done()
     os.kill(router.process.pid, signal.SIGINT)
     assert waiting.result().status_code == 503
     router.process.join(30)
-    assert not temporary.exists()
+    assert not temporary.parent.exists()
 
 
 def test_a_stop_cuts_off_what_outlasts_its_timeout_and_a_load_too(router):

@@ -55,7 +55,7 @@ def serving(command, port, log, timeout=1800, **popen):
 def engine_socket(pid):
     """The path at which an engine of a router's listens."""
     paths = {one.laddr for one in psutil.Process(pid).net_connections("unix")}
-    [path] = [path for path in paths if Path(path).parent.name.startswith("anycard-")]
+    [path] = [path for path in paths if Path(path).name == "api"]
     return path
 
 

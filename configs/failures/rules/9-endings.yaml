@@ -26,3 +26,11 @@
       fix: ["Look in `dmesg` for `Killed process`. If it is there, free some RAM, raise the container's or WSL's memory limit, or add swap."]
       source: Linux's out-of-memory killer sends SIGKILL, which leaves no traceback
       examples: ["Loading safetensors checkpoint shards:  21% Completed | 8/39 [00:05<00:20, 2.00s/it]\nRuntimeError: Engine core initialization failed."]
+    - id: ended-while-serving
+      match: ['EngineDeadError: EngineCore encountered an issue']
+      log: 'engine core exited unexpectedly'
+      log_lacks: 'EngineCore (?:encountered a fatal|hit an exception)|WorkerProc|has run no step|Segfault|Fatal Python error'
+      message: ["The engine's process died without a word while it served. Most often the kernel killed it because the machine's memory ran out."]
+      fix: ["Look in `dmesg` for `Killed process`. If it is there, free some RAM, load fewer models at once, or raise the container's or WSL's memory limit."]
+      source: vllm/v1/engine/core_client.py logs no exit code for a dead EngineCore
+      examples: ["MPClient: engine core exited unexpectedly; starting cleanup\nvllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue. See stack trace (above) for the root cause."]

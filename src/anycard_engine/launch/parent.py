@@ -10,6 +10,7 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import time
 
 from anycard_engine import refusal
@@ -64,6 +65,7 @@ def _become_an_engine(channel: int, output: int, launcher: int) -> None:
     os.dup2(output, sys.stderr.fileno())
     os.close(output)
     os.environ.update(request["env"])
+    tempfile.tempdir = None  # It was worked out before TMPDIR was set.
     sys.argv[:] = ["vllm", *request["arguments"]]
     set_process_title("APIServer")  # Otherwise `ps` would show one more parent.
 

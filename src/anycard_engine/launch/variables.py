@@ -10,7 +10,7 @@ def is_late(name: str) -> bool:
     """Our own variables are read when they are needed, except by the C++ that detects the CPU."""
     if name.startswith("ANYCARD_"):
         return name != "ANYCARD_HIDDEN_CPU_FEATURES"
-    return name == "VLLM_API_KEY"
+    return name in ("VLLM_API_KEY", "TMPDIR")
 
 
 def early(env: Mapping[str, str]) -> dict[str, str]:

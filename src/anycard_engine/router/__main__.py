@@ -19,7 +19,7 @@ from anycard.serve.router import handover, layouts
 from anycard.serve.router.handover import Handover
 from anycard.serve.router.offer import Offer
 from anycard.serve.servers import records
-from anycard.serve.supervisor import output
+from anycard.serve.supervisor import ending, output
 from anycard.serve.supervisor.restarts import Address
 from anycard_engine.launch.launcher import Launcher
 from anycard_engine.middleware import access_log, connections
@@ -35,8 +35,7 @@ from anycard_engine.router.upstream import Upstream
 async def serve(given: Handover, launcher: Launcher, sockets: Path, shows_logs: bool) -> None:
     settings, machine = given.settings, given.machine
     env = {name: value for name, value in os.environ.items() if name not in layouts.NOT_INHERITED}
-    env |= {layouts.ROUTED: "1", **scratch.variables(sockets)}
-    host = Host(launcher, env, sockets, shows_logs)
+    host = Host(launcher, env | {layouts.ROUTED: "1"}, sockets, shows_logs)
     plan = partial(layouts.plan, machine=machine, is_alone=len(given.models) == 1)
     pool = Pool(settings, machine, plan, partial(Engine, host))
     upstream, in_flight = Upstream(Offer(given.models), pool), InFlight(limits.QUEUE)
@@ -72,6 +71,7 @@ async def serve(given: Handover, launcher: Launcher, sockets: Path, shows_logs: 
             task.cancel()
         await pool.close()
         await host.launcher.close()
+        ending.remove_openmp_files()
 
 
 def main(given: Handover, launcher: Launcher) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import time
 import uuid
 from collections.abc import Mapping
@@ -23,6 +24,7 @@ from anycard.serve.supervisor.engine_process import HEARTBEAT
 from anycard_engine.launch.launcher import Launcher, Process
 from anycard_engine.router.engine_log import EngineLog
 
+SOCKET = "api"
 POLL_S = 0.02
 START_SILENCE_S = 1200  # A healthy start can take an hour, but its log is never still so long.
 HEALTH_S = 10
@@ -45,7 +47,9 @@ class Engine:
         self.layout, self._host, self._model = layout, host, model
         self.context: int | None = None
         self.requests = 0
-        self._socket = host.sockets / uuid.uuid4().hex[:8]
+        # vLLM leaves a dozen sockets and files in TMPDIR at each start, so each engine has its own.
+        self._folder = host.sockets / uuid.uuid4().hex[:8]
+        self._socket = self._folder / SOCKET
         self._process: Process | None = None
         # A new connection is cheap here, and one that is reused can be closed under a request.
         connector = aiohttp.UnixConnector(str(self._socket), limit=0, force_close=True)
@@ -70,9 +74,10 @@ class Engine:
 
     async def start(self) -> None:
         """Return once it serves, or raise the reason why not. Either way, call `stop` later."""
+        self._folder.mkdir()
         self._log = EngineLog(self._model.name, self._host.shows_logs)
         self._beats, self._beats_in = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        env = {**self._host.env, **self.layout.profile.env}
+        env = {**self._host.env, **self.layout.profile.env, "TMPDIR": str(self._folder)}
         env[HEARTBEAT] = f"/proc/{os.getpid()}/fd/{self._beats_in}"
         try:
             self._process = await self._host.launcher.start(
@@ -163,7 +168,7 @@ class Engine:
 
     async def stop(self) -> None:
         await self._end()
-        self._socket.unlink(missing_ok=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
         await self._http.close()
 
     async def _end(self) -> None:

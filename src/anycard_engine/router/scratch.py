@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-LONGEST_PATH = 70  # vLLM adds 37 bytes for a socket's name, and Linux allows 107.
+# A socket's path may have 107 bytes, and our folders and vLLM's names take 63 of them.
+LONGEST_TMPDIR = 44
 
 
 @contextmanager
 def folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="anycard-") as name:
+    usual = tempfile.gettempdir()
+    parent = usual if len(os.fsencode(usual)) <= LONGEST_TMPDIR else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="anycard-", dir=parent) as name:
         descriptor = os.open(name, os.O_RDONLY | os.O_DIRECTORY)
         try:
             # systemd removes what has lain in /tmp for days, unless it is locked.
@@ -21,8 +24,3 @@ def folder() -> Iterator[Path]:
             yield Path(name)
         finally:
             os.close(descriptor)
-
-
-def variables(path: Path) -> dict[str, str]:
-    """Each engine leaves a few temporary files behind, which then go when the router stops."""
-    return {"TMPDIR": str(path)} if len(os.fsencode(path)) <= LONGEST_PATH else {}

@@ -24,6 +24,7 @@ from anycard.secrets import credentials
 from anycard.serve import devices
 from anycard.serve.router.machine import Machine
 from anycard.serve.router.offer import Model
+from anycard.serve.supervisor import ending
 from anycard.serve.up import drafting, parsers, sizing, tasks
 from anycard.serve.up.sizing import CACHE, CONTEXT, Args, Sized
 
@@ -188,6 +189,8 @@ def _layouts(
     # Sleep changes the allocator, which a model that fills its card may not survive.
     can_sleep = machine.may_sleep and not is_alone and whole.count == 1
     can_sleep &= taken + ASLEEP_BYTES <= total and args.get("enable-sleep-mode") is not False
+    # With vLLM's default of 0, a stop would kill the worker before it could release its card.
+    args["shutdown-timeout"] = str(ending.GRACE_S // 2)
     for chosen in islice(combinations(places, whole.count), MOST_PLACES):
         env = collectives.environment(machine.platform, whole.count, machine.env | profile.env)
         yield Layout(

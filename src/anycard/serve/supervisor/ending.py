@@ -5,11 +5,13 @@ import signal
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 GRACE_S = 10
 LEFTOVER_S = 30
+SHARED_MEMORY = Path("/dev/shm")
 
 
 def end(pids: Iterable[int]) -> None:
@@ -40,6 +42,15 @@ def end_session(leader: int) -> None:
                 is_tracker = is_resource_tracker(member)
                 member.send_signal(signal.SIGCONT if is_tracker else signal.SIGKILL)
         time.sleep(0.1)
+    remove_openmp_files()
+
+
+def remove_openmp_files() -> None:
+    """LLVM's OpenMP keeps a file in memory for each process. One that is killed or forked leaves it."""
+    for file in SHARED_MEMORY.glob(f"__KMP_REGISTERED_LIB_*_{os.getuid()}"):
+        with suppress(OSError, ValueError):
+            if not psutil.pid_exists(int(file.name.split("_")[-2])):
+                file.unlink()
 
 
 def _in_session(leader: int) -> list[psutil.Process]:
