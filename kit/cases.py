@@ -79,10 +79,10 @@ def skipped_kernels(file: Path = CASES_FILE) -> list[str]:
 
 
 def marlin_for(tasks: Sequence[str]) -> dict[str, Collection[marlin.Variant]]:
-    """The Marlin variants to compile for these tasks: all, for `verify` or for `compile` alone."""
+    """The Marlin variants for these tasks: all, for `verify`, `experts` or `compile` alone."""
     named = {f"{step}/{name}": case for step, own in load().items() for name, case in own.items()}
     chosen = [named[task] for task in tasks if task in named]
-    if "verify" in tasks or not chosen:
+    if "verify" in tasks or "experts" in tasks or not chosen:
         return dict.fromkeys((marlin.DENSE, marlin.EXPERTS), marlin.VARIANTS)
     return {
         marlin.DENSE: {case.variant for case in chosen},

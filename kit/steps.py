@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Result = dict[str, Any]
 ROUNDS = 5
 # The files of tests/kernels that run on the card. Each is a task, so that each fits the time limit.
-KERNEL_TESTS = ("floats", "blocks", "portable", "lowering", "invariance", "stopwatch")
+KERNEL_TESTS = ("floats", "blocks", "portable", "experts", "lowering", "invariance", "stopwatch")
 TIMED_ENCODINGS = ("floats", "gguf")  # Each is an option of benchmarks/gpu_kernels.py.
 
 
@@ -142,6 +142,10 @@ def time_encodings(task: Task) -> Result:
     return _run_python(str(layout.ROOT / "benchmarks/gpu_kernels.py"), f"--{task.case}")
 
 
+def time_experts(_task: Task) -> Result:
+    return _run_python(str(layout.ROOT / "benchmarks/gpu_experts.py"))
+
+
 def _run_python(*arguments: str) -> Result:
     """What it prints goes to the task's log."""
     status = subprocess.run([sys.executable, *arguments], cwd=layout.ROOT, check=False).returncode
@@ -156,6 +160,7 @@ STEPS: dict[str, Callable[[Task], Result]] = {
     "time": time_decode,
     "kernels": test_kernels,
     "bandwidth": time_encodings,
+    "experts": time_experts,
 }
 
 if __name__ == "__main__":

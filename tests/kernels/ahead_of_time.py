@@ -16,7 +16,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from anycard.checkpoint.encodings import BLOCK, BLOCK_ENCODINGS, ENCODINGS
-from anycard_engine.kernels import portable, triton_cards
+from anycard_engine.kernels import experts, portable, triton_cards
+from anycard_engine.kernels.triton_launch import Weights
 
 FP16, BF16 = torch.float16, torch.bfloat16
 ROWS, EXPERTS, CHOICES = 4096, 8, 2
@@ -105,6 +106,37 @@ BLOCKS = [
         *itertools.product((1, 16, 2048), [FP16], [64], [2880], ["experts"]),
     ]
 ]
+# Whole layers. Each model's experts, choices, hidden size, intermediate size and activation.
+MODELS = {
+    "Qwen3-30B-A3B": (128, 8, 2048, 768, experts.Activation()),
+    "Mixtral": (8, 2, 4096, 14336, experts.Activation()),
+    "Gemma 4": (128, 8, 2816, 704, experts.Activation("gelu_tanh")),
+    "gpt-oss": (32, 4, 2880, 2880, experts.Activation("silu", 7.0, 1.702, 1.0)),
+}
+# The model, tokens, dtype, bits, group, zero points, the encoding, and whether it has every option:
+# act-order, biases, padding and expert parallelism.
+SOME_LAYERS = [
+    ("Qwen3-30B-A3B", 1, FP16, 4, 128, True, "int", False),
+    ("Qwen3-30B-A3B", 16, FP16, 4, 128, True, "int", False),
+    ("Gemma 4", 1, BF16, 4, 32, False, "int", True),
+]
+LAYERS = [
+    (model, tokens, dtype, bits, group, zeros, encoding, model == "gpt-oss")
+    for (model, dtype), tokens, (bits, group, zeros, encoding) in itertools.product(
+        zip(MODELS, (FP16, BF16, BF16, BF16), strict=True),
+        (1, 4, 2048),
+        [
+            (4, 128, True, "int"),
+            (4, 32, False, "int"),
+            (8, 32, False, "int"),
+            (8, 128, False, "fp8"),
+            (4, 16, False, "nvfp4"),
+            (4, 32, False, "mxfp4"),
+            *((BLOCK_ENCODINGS[name].bits, 64, False, name) for name in ("q4_k", "q6_k", "iq4_xs")),
+        ],
+    )
+    if tokens == 1 or (model, encoding) == ("Qwen3-30B-A3B", "int")
+]
 
 
 def stand_in_for(card):
@@ -126,29 +158,50 @@ def stand_in_for(card):
     return compiled
 
 
+def empty_weights(shape, dtype, bits, group, has_zeros, encoding):
+    *rows, columns = shape
+    words, scales = torch.empty(shape, dtype=dtype), None
+    groups, sub_scales = triton.cdiv(columns, group), None
+    if bits < 16:
+        words = torch.empty(*rows, columns * bits // 32, dtype=torch.int32)
+        scale_dtype = {8: torch.uint8, 16: dtype, 32: torch.float32}[ENCODINGS[encoding].scale_bits]
+        scales = torch.empty(*rows, groups, dtype=scale_dtype)
+    if blocks := BLOCK_ENCODINGS.get(encoding):
+        scales = torch.empty(*rows, 2 * groups if blocks.has_mins else groups, dtype=FP16)
+        if size := columns // BLOCK * blocks.sub_scale_bytes:
+            sub_scales = torch.empty(*rows, size, dtype=torch.int8)
+    row_scales = torch.empty(*rows, 1) if ENCODINGS[encoding].row_scale_bits else None
+    zeros = torch.empty_like(scales, dtype=torch.uint8) if has_zeros else None
+    return Weights(words, scales, zeros, bits, group, encoding, row_scales, sub_scales)
+
+
 def launch(tokens, dtype, bits, group, has_zeros, columns, kind, encoding="int"):
     stack = () if kind == "linear" else (EXPERTS,)
     x = torch.empty(tokens, columns, dtype=dtype)
-    words, scales = torch.empty(*stack, ROWS, columns, dtype=dtype), None
-    groups, sub_scales = triton.cdiv(columns, group), None
-    if bits < 16:
-        words = torch.empty(*stack, ROWS, columns * bits // 32, dtype=torch.int32)
-        scale_dtype = {8: torch.uint8, 16: dtype, 32: torch.float32}[ENCODINGS[encoding].scale_bits]
-        scales = torch.empty(*stack, ROWS, groups, dtype=scale_dtype)
-    if blocks := BLOCK_ENCODINGS.get(encoding):
-        scales = torch.empty(*stack, ROWS, 2 * groups if blocks.has_mins else groups, dtype=FP16)
-        if size := columns // BLOCK * blocks.sub_scale_bytes:
-            sub_scales = torch.empty(*stack, ROWS, size, dtype=torch.int8)
-    row_scales = torch.empty(*stack, ROWS, 1) if ENCODINGS[encoding].row_scale_bits else None
-    zeros = torch.empty_like(scales, dtype=torch.uint8) if has_zeros else None
+    weights = empty_weights((*stack, ROWS, columns), dtype, bits, group, has_zeros, encoding)
     if kind == "linear":
-        portable.linear(x, words, scales, zeros, bits, group, encoding, row_scales, sub_scales)
+        portable.linear(x, *weights)
         return
     gather = torch.empty(EXPERTS, columns, dtype=torch.int32) if kind == "act-order" else None
-    pairs, slots, block = portable.route(torch.zeros(tokens, CHOICES), EXPERTS)
+    pairs, slots, block = portable.route(torch.zeros(tokens, CHOICES, dtype=torch.int32), EXPERTS)
     out = x.new_empty(tokens * CHOICES, ROWS)
-    arguments = out, x, words, scales, zeros, gather, pairs, slots.int(), bits, group, block
-    portable.experts(*arguments, encoding, row_scales, sub_scales)
+    routed = {"gather": gather, "pairs": pairs, "block_slots": slots.int(), "block": block}
+    portable.experts(out, x, **weights._asdict(), **routed)
+
+
+def launch_layer(model, tokens, dtype, bits, group, has_zeros, encoding, has_options):
+    count, choices, hidden, inner, activation = MODELS[model]
+    layout, places = (dtype, bits, group, has_zeros, encoding), torch.empty(count + 1).int()
+    gather = torch.empty(count, hidden, dtype=torch.int32) if has_options else None
+    padding = (group, 0) if has_options else (0, 0)
+    gate = experts.Stack(empty_weights((count, inner, hidden), *layout), places, gather)
+    down = empty_weights((count, hidden, inner + sum(padding)), *layout)
+    layer = experts.Layer([gate], [gate], [experts.Stack(down, places, None, padding)], activation)
+    x = torch.empty(tokens, hidden, dtype=dtype)
+    if has_options:
+        layer = layer._replace(expert_map=places, gate_up_biases=x, down_biases=x)
+    shares = torch.empty(tokens, choices)
+    experts.forward(layer, x, shares, shares.int())
 
 
 def spills(assembly):
@@ -164,8 +217,10 @@ def spills(assembly):
 def describe(kernel):
     text = kernel.asm.get("amdgcn") or kernel.asm["ptx"]
     found = re.search(r"v_wmma|wgmma|tcgen05\.mma|mma\.sync", text)
+    registers = re.search(r"\.vgpr_count:\s*(\d+)", text)  # Only Radeon's listing has it.
     return {
         "kernel": kernel.name,
+        "registers": registers and int(registers[1]),
         "matrix_instruction": found and found[0],
         "spills": spills(kernel.asm),
         "shared_bytes": kernel.metadata.shared,
@@ -177,10 +232,11 @@ if __name__ == "__main__":
     compiled = stand_in_for(card)
     variants = {"some": SOME, "more": SOME + MORE, "floats": FLOATS, "all": ALL + FLOATS}
     variants |= {"some-blocks": SOME_BLOCKS, "blocks": BLOCKS, "plain-blocks": PLAIN_BLOCKS}
+    variants |= {"some-layers": SOME_LAYERS, "layers": LAYERS}
     if extent == "plain-blocks":
         triton_cards.card = lambda _: triton_cards.TritonTarget(triton_cards.TILES["bmg"], 96)
     for variant in variants[extent]:
         compiled.clear()
-        launch(*variant)
+        (launch_layer if extent.endswith("layers") else launch)(*variant)
         for kernel in compiled:
             print(json.dumps({"variant": str(variant), **describe(kernel)}), flush=True)

@@ -1,16 +1,16 @@
 """Our Triton kernels on GGUF's block encodings, against the torch reference."""
 
 import os
-from dataclasses import dataclass
 
 import pytest
 import torch
 import triton
 
-from anycard.checkpoint.encodings import BLOCK, BLOCK_ENCODINGS
-from anycard_engine.kernels import blocks, portable, triton_cards
+from anycard.checkpoint.encodings import BLOCK_ENCODINGS
+from anycard_engine.kernels import portable, triton_cards
 from anycard_engine.kernels.triton_cards import TILES
 from support import inline_assembly
+from support.kernel_weights import BlockMatrix as Matrix
 
 FP16, BF16 = torch.float16, torch.bfloat16
 INTERPRETED = triton.knobs.runtime.interpret
@@ -24,49 +24,6 @@ VENDORS = ["plain", "nvidia", "radeon"] if INTERPRETED else ["plain", "own"]
 def usually(*some):
     """A card has only minutes to compile its kernels, so it too takes only some."""
     return list(BLOCK_ENCODINGS) if THOROUGH else list(some)
-
-
-@dataclass
-class Matrix:
-    """A matrix or a stack of them, and its weights. All of it is on the host."""
-
-    encoding: str
-    group: int
-    words: torch.Tensor
-    scales: torch.Tensor
-    sub_scales: torch.Tensor | None
-    row_scales: torch.Tensor | None
-
-    @classmethod
-    def random(cls, encoding, shape, group=256):
-        """Any bits are valid codes and sub-scales."""
-        kind, (*rows, columns) = BLOCK_ENCODINGS[encoding], shape
-        count = columns // BLOCK
-        words = torch.randint(-(1 << 31), 1 << 31, (*rows, count * kind.bits), dtype=torch.int32)
-        scales = torch.randn(*rows, -(-columns // group), 2 if kind.has_mins else 1) / 1024
-        scales[..., 1:] *= 1 << kind.bits - 1
-        subs = torch.randint(-128, 128, (*rows, count * kind.sub_scale_bytes), dtype=torch.int8)
-        row_scales = None if kind.row_scale == 1 else (torch.rand(*rows, 1) + 1) * kind.row_scale
-        subs = subs if kind.sub_block else None
-        return cls(encoding, group, words, scales.half().flatten(-2), subs, row_scales)
-
-    @property
-    def weights(self):
-        parts = self.words, self.scales, self.sub_scales
-        rows = (None if part is None else part.flatten(0, -2) for part in parts)
-        plain = blocks.dequantize(*rows, BLOCK_ENCODINGS[self.encoding], self.group)
-        plain = plain.view(*self.words.shape[:-1], -1).double()
-        return plain if self.row_scales is None else plain * self.row_scales
-
-    def keywords(self, device):
-        moved = {
-            name: value.to(device) if torch.is_tensor(value) else value
-            for name, value in vars(self).items()
-        }
-        return moved | {"zeros": None, "bits": BLOCK_ENCODINGS[self.encoding].bits}
-
-    def linear(self, x, device):
-        return portable.linear(x.to(device), **self.keywords(device)).cpu()
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,5 @@
 """Our Triton kernels on FP8 and FP4 weights, against the formats' definitions in float64."""
 
-import math
-
 import pytest
 import torch
 import triton
@@ -10,76 +8,12 @@ import triton.language as tl
 from anycard_engine.kernels import portable, triton_cards
 from anycard_engine.kernels.triton_cards import TILES
 from anycard_engine.kernels.triton_floats import decode
+from support.kernel_weights import CODES, FORMATS
+from support.kernel_weights import FloatMatrix as Matrix
 
 HALVES = [torch.float16, torch.bfloat16]
-# Each encoding's bits and a group size.
-FORMATS = {"fp8": (8, 32), "mxfp8": (8, 32), "nvfp4": (4, 16), "mxfp4": (4, 32)}
 # The weights' rounding and the output's. The interpreter truncates to bfloat16.
 TOLERANCE = {torch.float16: 6e-4, torch.bfloat16: 6e-3, torch.float32: 2e-3}
-
-
-def minifloats(exponent_bits, mantissa_bits):
-    """The value of each code."""
-    bias, steps = 2 ** (exponent_bits - 1) - 1, 2**mantissa_bits
-    sizes = [
-        math.ldexp(mantissa / steps + (exponent > 0), max(exponent, 1) - bias)
-        for exponent in range(2**exponent_bits)
-        for mantissa in range(steps)
-    ]
-    return torch.tensor(sizes + [-size for size in sizes], dtype=torch.float64, device="cpu")
-
-
-VALUES = {4: minifloats(2, 1), 8: minifloats(4, 3)}
-CODES = {4: list(range(16)), 8: [code for code in range(256) if code & 127 != 127]}  # Less NaN.
-
-
-class Matrix:
-    """A matrix or a stack of them, and its weights. All of it is on the host."""
-
-    def __init__(self, encoding, group, codes, scales, row_scales=None):
-        self.bits = FORMATS[encoding][0]
-        self.encoding, self.group, self.row_scales = encoding, group, row_scales
-        data = codes if self.bits == 8 else codes[..., ::2] + 16 * codes[..., 1::2]
-        self.words = data.byte().contiguous().view(torch.int32)
-        self.scales = scales.float() if encoding == "fp8" else scales.byte()
-        if encoding == "fp8":
-            factors = self.scales.double()
-        elif encoding == "nvfp4":
-            factors = VALUES[8][scales] * row_scales.double()
-        else:
-            factors = 2.0 ** (scales.double() - 127)
-        groups = torch.arange(codes.shape[-1]) // group
-        self.weights = VALUES[self.bits][codes] * factors[..., groups]
-
-    @classmethod
-    def random(cls, encoding, shape, group=None):
-        bits, usual = FORMATS[encoding]
-        group = group or usual
-        codes = torch.tensor(CODES[bits])[torch.randint(len(CODES[bits]), shape)]
-        groups = (*shape[:-1], -(-shape[-1] // group))
-        if encoding == "fp8":
-            return cls(encoding, group, codes, (torch.rand(groups) + 0.5) * 1e-4)
-        if encoding == "nvfp4":
-            row_scales = (torch.rand(*shape[:-1], 1) + 0.5) * 1e-5
-            return cls(encoding, group, codes, torch.randint(96, 127, groups), row_scales)
-        return cls(encoding, group, codes, torch.randint(115, 119, groups))
-
-    def arguments(self, device):
-        """The tensors that come first in a call, and the keywords."""
-        row_scales = None if self.row_scales is None else self.row_scales.to(device)
-        keywords = {"bits": self.bits, "group": self.group, "encoding": self.encoding}
-        tensors = self.words.to(device), self.scales.to(device), None
-        return tensors, keywords | {"row_scales": row_scales}
-
-    def linear(self, x, device):
-        tensors, keywords = self.arguments(device)
-        return portable.linear(x.to(device), *tensors, **keywords).cpu()
-
-    def read_back(self, path, dtype, device):
-        """The kernel's weights, from inputs that each pick one column."""
-        picks = torch.eye(self.weights.shape[1], dtype=dtype)
-        batches = picks.split(1 if path == "vector" else len(picks))
-        return torch.cat([self.linear(x, device) for x in batches]).T
 
 
 @pytest.fixture(autouse=True)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from anycard_engine.formats.packing import pack
 from anycard_engine.kernels import portable, tiles, triton_cards
 from anycard_engine.kernels.triton_cards import TILES
+from support.kernel_weights import random_weights
 
 # A few roundings of the type.
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 1e-2, torch.float32: 2e-3}
@@ -31,20 +31,6 @@ def use_tiles(monkeypatch):
         monkeypatch.setattr(triton_cards, "card", lambda device: own(device)._replace(**changes))
 
     return use
-
-
-def random_weights(shape, bits, group, symmetric, dtype):
-    """(words, scales, zeros) and the plain weights, for a matrix or a stack of them."""
-    if bits == 16:
-        plain = torch.randn(shape).to(dtype)
-        return (plain, None, None), plain.float()
-    groups = torch.arange(shape[-1]) // group
-    per_group = (*shape[:-1], -(-shape[-1] // group))
-    codes = torch.randint(1 << bits, shape)
-    scales = (torch.randn(per_group) / (1 << bits)).to(dtype)
-    zeros = None if symmetric else torch.randint(1 << bits, per_group).byte()
-    steps = codes - (1 << (bits - 1) if symmetric else zeros[..., groups])
-    return (pack(codes, bits), scales, zeros), steps * scales[..., groups].float()
 
 
 def assert_close(got, right):

@@ -40,7 +40,7 @@ def test_marlin_is_compiled_only_for_the_chosen_cases():
     gptq, awq = marlin.Variant(4, True, "bfloat16", 128), marlin.Variant(4, False, "float16", 128)
     wanted = cases.marlin_for(["compile", "serve/gptq-moe", "serve/awq-dense"])
     assert wanted == {marlin.DENSE: {gptq, awq}, marlin.EXPERTS: {gptq}}
-    for chosen in (["compile"], ["serve/gptq-moe", "verify"]):
+    for chosen in (["compile"], ["serve/gptq-moe", "verify"], ["serve/gptq-moe", "experts"]):
         assert list(cases.marlin_for(chosen).values()) == [marlin.VARIANTS] * 2
 
 

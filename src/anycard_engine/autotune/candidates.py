@@ -33,7 +33,7 @@ def of_linear(
     shape: Shape, dtype: torch.dtype, device: torch.device
 ) -> Iterator[tuple[str, Candidate]]:
     """The planner's own choice comes first."""
-    source = _random_matrix(shape.rows, shape.columns, shape, dtype)
+    source = random_matrix(shape.rows, shape.columns, shape, dtype)
     shard = gemm.Shard(shape.rows, 0, shape.columns)
     plans = list(gemm.candidates(source.stored, shard, kernel_choice.card().linear, linear.SLACK))
     seen: set[str] = set()
@@ -69,8 +69,8 @@ def of_experts(
     shape: Shape, chosen: int, dtype: torch.dtype, device: torch.device
 ) -> Iterator[tuple[str, Candidate]]:
     """The planner's own choice comes first. A token uses `chosen` experts."""
-    up = _random_matrix(shape.columns, shape.rows, shape, dtype)
-    expert = {"w1": up, "w3": up, "w2": _random_matrix(shape.rows, shape.columns, shape, dtype)}
+    up = random_matrix(shape.columns, shape.rows, shape, dtype)
+    expert = {"w1": up, "w3": up, "w2": random_matrix(shape.rows, shape.columns, shape, dtype)}
     seen: set[str] = set()
     for kernel in (None, *(kernel.name for kernel in kernel_choice.card().experts)):
         if kernel in seen:
@@ -99,7 +99,7 @@ def _experts_calls(
     return [partial(call, one) for one in logits]
 
 
-def _random_matrix(rows: int, columns: int, like: Shape, dtype: torch.dtype) -> StoredMatrix:
+def random_matrix(rows: int, columns: int, like: Shape, dtype: torch.dtype) -> StoredMatrix:
     group = min(like.group, columns)
     groups, words = ceil_div(columns, group), ceil_div(columns * like.bits, 32)
     tensors = compressed.tensors_of(

@@ -8,6 +8,9 @@ from torch import Tensor
 from anycard_engine.kernels import triton_launch
 from anycard_engine.kernels.tiles import empty_output
 from anycard_engine.kernels.triton_launch import Blocks, Weights
+from anycard_engine.kernels.triton_routing import route_kernel
+
+ROUTE_STEP = 1024  # The ids that a program of the routing kernel reads at once.
 
 
 class Routing(NamedTuple):
@@ -18,23 +21,32 @@ class Routing(NamedTuple):
     block: int  # Pairs in a block.
 
 
+def is_worth_sorting(expert_ids: Tensor, experts: int) -> bool:
+    """A few pairs seldom share an expert, so sorting them would cost more than it saves."""
+    return expert_ids.numel() > max(expert_ids.shape[-1], experts // 4)
+
+
 def route(expert_ids: Tensor, experts: int) -> Routing:
     """Sizes depend on shapes alone, so there is no host sync. An id of -1 is skipped."""
-    count, device = expert_ids.numel(), expert_ids.device
+    if is_worth_sorting(expert_ids, experts):
+        return sort_pairs(expert_ids, experts)
     ids = torch.where(expert_ids < 0, experts, expert_ids).flatten().long()
-    if count <= max(expert_ids.shape[-1], experts // 4):
-        # So few pairs seldom share an expert, and sorting them would cost more than it saves.
-        return Routing(torch.arange(count, device=device), ids, 1)
+    return Routing(torch.arange(len(ids), device=ids.device), ids, 1)
+
+
+def sort_pairs(expert_ids: Tensor, experts: int, expert_map: Tensor | None = None) -> Routing:
+    """It takes one launch. `experts` counts this rank's, to which `expert_map` leads the ids."""
+    count = expert_ids.numel()
     block = 16 if count <= 16 * experts else 64
-    ids, order = ids.sort(stable=True)
-    starts = torch.searchsorted(ids, torch.arange(experts + 2, device=device))
-    blocks = (starts.diff() + block - 1) // block
-    ends = blocks.cumsum(0)
-    most_blocks = min(count, count // block + experts + 1)
-    places = (ends - blocks)[ids] * block + torch.arange(count, device=device) - starts[ids]
-    pairs = torch.full((most_blocks * block,), count, device=device).scatter(0, places, order)
-    owners = torch.searchsorted(ends, torch.arange(most_blocks, device=device), right=True)
-    return Routing(pairs, owners.clamp(max=experts), block)
+    blocks = count // block + experts
+    pairs = expert_ids.new_empty(blocks * block, dtype=torch.int32)
+    block_experts = pairs.new_empty(blocks)
+    route_kernel[(experts,)](
+        *(expert_ids.contiguous(), expert_map, pairs, block_experts, count, blocks),
+        PAIRS_PER_BLOCK=block,
+        STEP=ROUTE_STEP,
+    )
+    return Routing(pairs, block_experts, block)
 
 
 @torch.library.custom_op("anycard::portable_linear", mutates_args=())

@@ -2,7 +2,7 @@
 
 import math
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -60,9 +60,30 @@ class Weights(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    pairs: Tensor
-    slots: Tensor  # Each block's matrix in the stack, or -1.
+    """Blocks of (token, chosen expert) pairs, each of which has one matrix of a stack."""
+
+    pairs: Tensor | None  # None if each pair is a block of its own, in order.
+    slots: Tensor  # Each block's matrix in the stack, or -1, once it has been looked up in these:
     size: int
+    expert_map: Tensor | None = None  # From the router's ids to this rank's experts.
+    places: Tensor | None = None  # From this rank's experts to the stack's matrices.
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.pairs, self.slots, self.expert_map, self.places
+
+
+NO_BLOCKS = (None,) * 4  # In place of `Blocks.tensors`.
+
+
+def _is_batch_invariant() -> bool:
+    return bool(int(os.environ.get("VLLM_BATCH_INVARIANT", 0)))
+
+
+def suits_vector_kernel(weights: Weights) -> bool:
+    """Whether one token's product with these weights runs on the vector kernel."""
+    has_whole_words = weights.bits < 16 and weights.run(32) * weights.bits >= 32
+    return has_whole_words and not _is_batch_invariant()
 
 
 def product(out: Tensor, x: Tensor, weights: Weights, blocks: Blocks | None = None) -> None:
@@ -70,23 +91,28 @@ def product(out: Tensor, x: Tensor, weights: Weights, blocks: Blocks | None = No
     tokens = len(x) if blocks is None else blocks.size
     if x.dtype == torch.float32:  # It doubles what a tile holds.
         card = card._replace(tiles=triton_cards.TILES["default"])
-    if int(os.environ.get("VLLM_BATCH_INVARIANT", 0)):
+    if _is_batch_invariant():
         # One tile and no split, so that a token's sum has the same order in any batch.
         tile = next(tile for tile in card.tiles.matrix if tile.tokens >= 64)
         card = card._replace(tiles=card.tiles._replace(matrix=[tile]), units=0)
         _by_matrix(out, x, weights, blocks, card)
-    elif tokens == 1 and weights.bits < 16 and weights.run(32) * weights.bits >= 32:
+    elif tokens == 1 and suits_vector_kernel(weights):
         _by_vector(out, x, weights, blocks, card)
     else:
         _by_matrix(out, x, weights, blocks, card)
 
 
-def gathered(x: Tensor, gather: Tensor, blocks: Blocks, count: int) -> Tensor:
-    """Each pair's input in its expert's column order. Other stacks' rows are left unwritten."""
+def gathered(
+    x: Tensor, gather: Tensor, blocks: Blocks, count: int, second_gather: Tensor | None = None
+) -> Tensor:
+    """Each pair's input in its expert's column order. Other stacks' rows are left unwritten.
+
+    With `second_gather`, the same inputs follow in that order.
+    """
     columns = gather.shape[-1]
-    out = x.new_empty(count, columns)
-    gather_kernel[len(blocks.pairs), triton.cdiv(columns, COPY_BLOCK)](
-        *(x, gather, out, blocks.pairs, blocks.slots, count, x.stride(0), columns),
+    out = x.new_empty(count if second_gather is None else 2 * count, columns)
+    gather_kernel[len(blocks.slots) * blocks.size, triton.cdiv(columns, COPY_BLOCK)](
+        *(x, gather, second_gather, out, *blocks.tensors, count, x.stride(0), columns),
         PAIRS_PER_INPUT=count // len(x),
         PAIRS_PER_BLOCK=blocks.size,
         BLOCK=COPY_BLOCK,
@@ -118,26 +144,34 @@ def _chunk_words(weights: Weights) -> int:
     return math.gcd(run * weights.bits // 32, weights.words.shape[-1])
 
 
+def vector_options(card: TritonTarget, weights: Weights, outputs: int) -> dict[str, Any]:
+    """The constants of a kernel that calls `row_sums` for that many outputs in all."""
+    words = _chunk_words(weights)
+    rows, warps = _vector_tile(card, outputs, weights.words.shape[-1] // words)
+    return {
+        "COLUMNS": weights.columns,
+        "ENCODING": weights.encoding,
+        "BITS": weights.bits,
+        "GROUP": weights.group,
+        "SUBNORMALS": card.tiles.subnormals,
+        "PTX": card.ptx,
+        "AMDGCN": card.amdgcn,
+        "ROWS": rows,
+        "LANES": WARP * warps,
+        "WORDS": words,
+        "num_warps": warps,
+    }
+
+
 def _by_vector(
     out: Tensor, x: Tensor, weights: Weights, blocks: Blocks | None, card: TritonTarget
 ) -> None:
-    words = _chunk_words(weights)
-    rows, warps = _vector_tile(card, out.numel(), weights.words.shape[-1] // words)
-    pairs, slots = (None, None) if blocks is None else blocks[:2]
-    vector_kernel[triton.cdiv(weights.rows, rows), len(out)](
-        *(x, *weights.tensors, out, pairs, slots, weights.rows, out.stride(0)),
-        COLUMNS=weights.columns,
-        ENCODING=weights.encoding,
-        BITS=weights.bits,
-        GROUP=weights.group,
+    options = vector_options(card, weights, out.numel())
+    routing = NO_BLOCKS if blocks is None else blocks.tensors
+    vector_kernel[triton.cdiv(weights.rows, options["ROWS"]), len(out)](
+        *(x, *weights.tensors, out, *routing, weights.rows, out.stride(0)),
         PAIRS_PER_INPUT=len(out) // len(x),
-        SUBNORMALS=card.tiles.subnormals,
-        PTX=card.ptx,
-        AMDGCN=card.amdgcn,
-        ROWS=rows,
-        LANES=WARP * warps,
-        WORDS=words,
-        num_warps=warps,
+        **options,
     )
 
 
@@ -170,15 +204,15 @@ def _by_matrix(
     tile = _tile(card.tiles, len(x) if blocks is None else blocks.size, weights)
     row_blocks = triton.cdiv(weights.rows, tile.rows)
     if blocks is None:
-        pairs, slots, size = None, None, tile.tokens
+        size = tile.tokens
         token_blocks = triton.cdiv(len(x), size)
         splits = _splits(card, token_blocks * row_blocks, weights.columns // tile.columns)
     else:  # The experts run in parallel and fill the card, so no split is needed.
-        pairs, slots, size = blocks
-        token_blocks, splits = len(blocks.slots), 1
+        size, token_blocks, splits = blocks.size, len(blocks.slots), 1
+    routing = NO_BLOCKS if blocks is None else blocks.tensors
     parts = out if splits == 1 else out.new_empty(splits, *out.shape, dtype=torch.float32)
     matrix_kernel[token_blocks, row_blocks, splits](
-        *(x, *weights.tensors, parts, pairs, slots, len(out), weights.rows, parts.stride(-2)),
+        *(x, *weights.tensors, parts, *routing, len(out), weights.rows, parts.stride(-2)),
         COLUMNS=weights.columns,
         ENCODING=weights.encoding,
         BITS=weights.bits,

@@ -7,6 +7,7 @@ from anycard_engine.kernels.triton_block_tile import dequantize_blocks
 from anycard_engine.kernels.triton_blocks import has_blocks, sub_blocks
 from anycard_engine.kernels.triton_dequantize import dequantize
 from anycard_engine.kernels.triton_floats import dequantize_floats
+from anycard_engine.kernels.triton_routing import follow
 
 
 @triton.jit(do_not_specialize=["count"])  # type: ignore[untyped-decorator]
@@ -20,6 +21,8 @@ def matrix_kernel(
     out: tl.tensor,
     pairs: tl.tensor,
     block_slots: tl.tensor,
+    expert_map: tl.tensor,
+    places: tl.tensor,
     count: tl.tensor,
     rows: tl.tensor,
     out_stride: tl.tensor,
@@ -38,7 +41,7 @@ def matrix_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """One [BLOCK_M, BLOCK_N] tile of `out`. With `pairs`, each block has its own matrix.
+    """One [BLOCK_M, BLOCK_N] tile of `out`. With `block_slots`, each block has its own matrix.
 
     The grid's third axis splits the columns, and each split fills its own `count` rows.
     """
@@ -53,12 +56,15 @@ def matrix_kernel(
     m = tl.program_id(0).to(tl.int64) * PAIRS_PER_BLOCK + lane
     first_row = tl.program_id(1) * BLOCK_N
     above = first_row.to(tl.int64)  # Offsets from here on take 32 bits, which saves registers.
-    if pairs is not None:
-        slot = tl.load(block_slots + tl.program_id(0)).to(tl.int64)
+    if block_slots is not None:
+        slot = follow(tl.load(block_slots + tl.program_id(0)), expert_map, places).to(tl.int64)
         if slot < 0:
             return
         above += slot * rows
-        m = tl.load(pairs + m, mask=lane < PAIRS_PER_BLOCK, other=count).to(tl.int64)
+        if pairs is not None:
+            m = tl.load(pairs + m, mask=lane < PAIRS_PER_BLOCK, other=count).to(tl.int64)
+        else:
+            m = tl.where(lane < PAIRS_PER_BLOCK, m, count)
     row = tl.minimum(tl.arange(0, BLOCK_N), rows - 1 - first_row)[:, None]
     k, item = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_K // PER_ITEM)[None, :]
     inputs = x + (m // PAIRS_PER_INPUT)[:, None] * COLUMNS
@@ -152,9 +158,12 @@ def sum_kernel(
 def gather_kernel(
     x: tl.tensor,
     gather: tl.tensor,
+    second_gather: tl.tensor,
     out: tl.tensor,
     pairs: tl.tensor,
     block_slots: tl.tensor,
+    expert_map: tl.tensor,
+    places: tl.tensor,
     count: tl.tensor,
     x_stride: tl.tensor,
     columns: tl.tensor,
@@ -162,11 +171,20 @@ def gather_kernel(
     PAIRS_PER_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Each pair's input in its matrix's column order, so that the product reads whole lines."""
-    slot = tl.load(block_slots + tl.program_id(0) // PAIRS_PER_BLOCK).to(tl.int64)
-    pair = tl.load(pairs + tl.program_id(0)).to(tl.int64)
+    """Each pair's input in its matrix's column order, so that the product reads whole lines.
+
+    With `second_gather`, `out` has `count` more rows, in that order.
+    """
+    block = tl.program_id(0) // PAIRS_PER_BLOCK
+    slot = follow(tl.load(block_slots + block), expert_map, places).to(tl.int64)
+    pair = tl.program_id(0).to(tl.int64)
+    if pairs is not None:
+        pair = tl.load(pairs + pair).to(tl.int64)
     if slot >= 0 and pair < count:
         k = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        inputs = x + pair // PAIRS_PER_INPUT * x_stride
         source = tl.load(gather + slot * columns + k, mask=k < columns, other=0)
-        inputs = tl.load(x + pair // PAIRS_PER_INPUT * x_stride + source)
-        tl.store(out + pair * columns + k, inputs, mask=k < columns)
+        tl.store(out + pair * columns + k, tl.load(inputs + source), mask=k < columns)
+        if second_gather is not None:
+            source = tl.load(second_gather + slot * columns + k, mask=k < columns, other=0)
+            tl.store(out + (count + pair) * columns + k, tl.load(inputs + source), mask=k < columns)

@@ -9,6 +9,7 @@ import triton.language as tl
 from anycard_engine.kernels.triton_block_dot import add_block
 from anycard_engine.kernels.triton_blocks import has_blocks, low_bits, sub_blocks
 from anycard_engine.kernels.triton_floats import decode, decode_scales, gain
+from anycard_engine.kernels.triton_routing import follow
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -106,32 +107,29 @@ def _float_dot(
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def vector_kernel(
+def row_sums(
     x: tl.tensor,
     words: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
     row_scales: tl.tensor,
     sub_scales: tl.tensor,
-    out: tl.tensor,
-    pairs: tl.tensor,
-    block_slots: tl.tensor,
-    rows: tl.tensor,
-    out_stride: tl.tensor,
+    above: tl.tensor,
+    left: tl.tensor,
     COLUMNS: tl.constexpr,
     ENCODING: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    PAIRS_PER_INPUT: tl.constexpr,
     SUBNORMALS: tl.constexpr,
     PTX: tl.constexpr,
     AMDGCN: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
     WORDS: tl.constexpr,
-) -> None:
-    """ROWS outputs. The columns are split among LANES threads, in chunks of WORDS words.
+) -> tl.tensor:
+    """`x` times ROWS rows from row `above` of the stack on, of which `left` are in its matrix.
 
+    The columns are split among LANES threads, in chunks of WORDS words.
     A chunk lies within one group, so its scale and zero point are applied once, to its sum.
     Only NVFP4's may hold a pair of groups. In a block encoding, a chunk is a block.
     """
@@ -141,16 +139,6 @@ def vector_kernel(
     CHUNKS: tl.constexpr = COLUMNS // (CODES * LOADS)
     GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
     PAIRED: tl.constexpr = ENCODING == "nvfp4" and WORDS == 4
-    first_row = tl.program_id(0) * ROWS
-    above = first_row.to(tl.int64)
-    if pairs is not None:
-        slot = tl.load(block_slots + tl.program_id(1)).to(tl.int64)
-        if slot < 0:
-            return
-        above += slot * rows
-        pair = tl.load(pairs + tl.program_id(1)).to(tl.int64)
-        x += pair // PAIRS_PER_INPUT * COLUMNS
-        out += pair * out_stride
     words += above * (CHUNKS * WORDS)
     scales += above * GROUPS
     if zeros is not None:
@@ -158,7 +146,7 @@ def vector_kernel(
     if sub_scales is not None:
         SUBS: tl.constexpr = sub_blocks(ENCODING)
         sub_scales += above * (CHUNKS * SUBS)
-    row = tl.minimum(tl.arange(0, ROWS), rows - 1 - first_row)[:, None]
+    row = tl.minimum(tl.arange(0, ROWS), left - 1)[:, None]
     total = tl.zeros((ROWS, LANES), tl.float32)
     for first in range(0, CHUNKS, LANES):
         chunk = first + tl.arange(0, LANES)
@@ -201,8 +189,55 @@ def vector_kernel(
             total += _float_dot(packed[2:], inputs[2:], BITS, SUBNORMALS, AMDGCN) * scale[1]
         else:
             total += _float_dot(packed, inputs, BITS, SUBNORMALS, AMDGCN) * scale[0]
-    n = first_row + tl.arange(0, ROWS)
     sums = tl.sum(total, 1)
     if row_scales is not None:
         sums *= tl.load(row_scales + above + row.reshape(ROWS))
+    return sums
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def vector_kernel(
+    x: tl.tensor,
+    words: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    row_scales: tl.tensor,
+    sub_scales: tl.tensor,
+    out: tl.tensor,
+    pairs: tl.tensor,
+    block_slots: tl.tensor,
+    expert_map: tl.tensor,
+    places: tl.tensor,
+    rows: tl.tensor,
+    out_stride: tl.tensor,
+    COLUMNS: tl.constexpr,
+    ENCODING: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    PAIRS_PER_INPUT: tl.constexpr,
+    SUBNORMALS: tl.constexpr,
+    PTX: tl.constexpr,
+    AMDGCN: tl.constexpr,
+    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> None:
+    """ROWS outputs of one token, or with `block_slots`, of one pair."""
+    first_row = tl.program_id(0) * ROWS
+    above = first_row.to(tl.int64)
+    if block_slots is not None:
+        slot = follow(tl.load(block_slots + tl.program_id(1)), expert_map, places).to(tl.int64)
+        if slot < 0:
+            return
+        above += slot * rows
+        pair = tl.program_id(1).to(tl.int64)
+        if pairs is not None:
+            pair = tl.load(pairs + pair).to(tl.int64)
+        x += pair // PAIRS_PER_INPUT * COLUMNS
+        out += pair * out_stride
+    sums = row_sums(
+        x, words, scales, zeros, row_scales, sub_scales, above, rows - first_row,
+        COLUMNS, ENCODING, BITS, GROUP, SUBNORMALS, PTX, AMDGCN, ROWS, LANES, WORDS,
+    )  # fmt: skip
+    n = first_row + tl.arange(0, ROWS)
     tl.store(out + n, sums.to(out.dtype.element_ty), mask=n < rows)
