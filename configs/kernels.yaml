@@ -5,13 +5,14 @@
 
 # Kernels are in order of preference. The last of each list is ours, and takes any layout.
 # A kernel that takes 2, 3, 5, 6 or 7 bits as they are comes before one that needs them widened.
-# With `only_bits`, a family uses a kernel for those widths alone. It may also set `tiles`.
+# With `only_bits`, a family uses a kernel for those widths alone. It may also set `tiles`,
+# `in_reserve` or `untimed`.
 # Each list has the kernels for W8A8 INT8, then for other integers, then for FP8 and FP4.
 families:
   bmg:
     linear: [XPUwNa16, XPUW8A16FP8, XPUFp8Block, XPUMxFp8, XPUMxFp4, PortableTriton]
     experts: [XPUExperts, XPUFp8BlockExperts, XPUMxFp8Experts, XPUMxFp4Experts, XPUGptOssExperts,
-              PortableTritonExperts]
+              &our_experts {name: PortableTritonExperts, untimed: true}]
   # RDNA3 has no FP8 instructions, and vLLM has only untuned Triton for FP8 there.
   gfx1100:
     linear: [RDNA3W4A16, RDNAHybridW4A16, PortableTriton]
@@ -21,8 +22,8 @@ families:
     experts: [TritonExperts, OAITritonExperts, PortableTritonExperts]
   gfx1201:
     linear: [RDNAHybridW4A16, RowWiseTorchFP8, TritonFp8Block, PortableTriton]
-    experts: [TritonExperts, TritonFp8Experts, TritonFp8BlockExperts, OAITritonExperts,
-              PortableTritonExperts]
+    experts: [{name: TritonExperts, in_reserve: true}, TritonFp8Experts, TritonFp8BlockExperts,
+              OAITritonExperts, *our_experts]
   sm_86:
     linear: [CutlassInt8, Marlin, &humming {name: Humming, only_bits: &not_marlins [2, 3, 5, 6, 7]},
              MarlinFP8, MarlinMxfp8, MarlinNvFp4, MarlinMxFp4, PortableTriton]

@@ -24,11 +24,11 @@ CASES = {
 ROUTES = [
     # card      format   linear             experts                  logged as slow
     ("bmg",     "GPTQ",  "XPUwNa16",        "XPUExperts",            False),
-    ("bmg",     "AWQ",   "XPUwNa16",        "PortableTritonExperts", True),
+    ("bmg",     "AWQ",   "XPUwNa16",        "PortableTritonExperts", False),
     ("gfx1100", "GPTQ",  "RDNA3W4A16",      "RDNA3Experts",          False),
     ("gfx1100", "AWQ",   "RDNAHybridW4A16", "RDNA3Experts",          False),
-    ("gfx1201", "GPTQ",  "RDNAHybridW4A16", "TritonExperts",         True),
-    ("gfx1201", "AWQ",   "RDNAHybridW4A16", "TritonExperts",         True),
+    ("gfx1201", "GPTQ",  "RDNAHybridW4A16", "PortableTritonExperts", False),
+    ("gfx1201", "AWQ",   "RDNAHybridW4A16", "PortableTritonExperts", False),
     ("sm_120",  "GPTQ",  "Marlin",          "MarlinExperts",         False),
     ("sm_120",  "AWQ",   "Marlin",          "MarlinExperts",         False),
     ("sm_120",  "2-bit", "Humming",         "HummingExperts",        False),
@@ -66,6 +66,8 @@ def test_route(card, name, linear, experts, is_slow, tmp_path):
     assert not [layer for layer in verdict.plans[0].layers if layer.has_rewrite("widen")]
     noted = foresight.slow_kernels(verdict)
     assert rehearse.slow_kernels(result) == noted == ({experts} if is_slow else set())
+    is_untimed = "untimed-kernel" in [finding.code for finding in verdict.findings]
+    assert is_untimed == (experts == "PortableTritonExperts")
 
 
 @pytest.mark.parametrize("why", OFF_THE_RDNA3_KERNEL)

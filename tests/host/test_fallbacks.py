@@ -70,14 +70,40 @@ def test_other_kernels_are_not_called_slow(kernel):
 
 
 @pytest.mark.parametrize(
-    ("format_name", "kernel", "notes"),
-    [("gptq", "TritonExperts", 1), ("fp8", "TritonFp8Experts", 0)],
+    ("card", "format_name", "args", "kernel", "notes"),
+    [
+        ("r9700", "gptq", {}, "PortableTritonExperts", ["untimed-kernel"]),
+        ("r9700", "gptq", {"moe-backend": "triton"}, "TritonExperts", ["slow-kernel"]),
+        ("r9700", "gptq", {"enable-lora": True}, "TritonExperts", ["slow-kernel"]),
+        ("r9700", "fp8", {}, "TritonFp8Experts", []),
+        ("arc-pro-b60", "gptq", {}, "XPUExperts", []),
+    ],
 )
-def test_check_notes_triton_experts_only_as_a_fallback(format_name, kernel, notes, tmp_path):
+def test_what_check_says_of_experts(card, format_name, args, kernel, notes, tmp_path):
     folder = hollow.write(tmp_path, models.FULL_SIZE["Qwen3-Coder-30B-A3B"], format_name)
-    found = verdict.judge(reader.load(str(folder)), [catalog.gpu_named("r9700")] * 2, {})
+    found = verdict.judge(reader.load(str(folder)), [catalog.gpu_named(card)] * 2, args)
     assert kernel in {kind.kernel for kind in found.layers}
-    assert [f.severity for f in found.findings if f.code == "slow-kernel"] == ["note"] * notes
+    said = [(f.code, f.severity) for f in found.findings if f.code.endswith("-kernel")]
+    assert said == [(code, "note") for code in notes]
+
+
+@pytest.mark.parametrize(
+    ("family", "bits", "group", "symmetric", "is_slow"),
+    [
+        ("gfx1201", 8, 32, True, False),
+        ("gfx1201", 4, 8, True, True),
+        ("bmg", 4, 16, False, False),
+        ("bmg", 4, 16, True, True),  # Intel's kernel would take it in larger groups.
+        ("sm_120", 8, 128, False, True),
+    ],
+)
+def test_where_our_experts_are_still_a_fallback(family, bits, group, symmetric, is_slow):
+    card, stored = (
+        card_kernels.card(family),
+        WeightLayout("gptq", 2048, 2048, bits, group, symmetric),
+    )
+    ours = card_kernels.named(experts_kernel(card, stored))
+    assert ours.ours and bool(fallbacks.find(ours, ours, card, (), stored)) == is_slow
 
 
 FP8 = WeightLayout("fp8", 2048, 2048, 8, 2048, encoding="fp8")

@@ -10,7 +10,7 @@ from support.checkpoints import Case
 # Triton kernels, which really run.
 ATTENTION = ("reshape_and_cache_kernel_flash", "kernel_unified_attention")
 DELTA_NET = ("chunk_fwd_kernel_o", "fused_recurrent_gated_delta_rule_packed_decode_kernel")
-OURS = ("matrix_kernel", "vector_kernel")
+OUR_EXPERTS = ("route_kernel", "matrix_kernel", "gate_up_kernel", "vector_kernel", "combine_kernel")
 # The first of these is a Triton kernel. The rest are the vendors' operators, which references replace.
 RDNA_HYBRID = ("_triton_w4a16_skinny_fmt_kernel", "wvSplitK_int4_g")
 FLASH_ATTENTION = ("reshape_and_cache_flash", "flash_attn_varlen_func")
@@ -46,7 +46,7 @@ RUNS = [
     Run("gfx1100", "moe", AWQ_MOE, {RDNA3_EXPERTS}),
     Run("gfx1100", "hybrid", HYBRID, {RDNA3, *DELTA_NET, *ATTENTION}),
     Run("bmg", "dense", AWQ, {XPU, *FLASH_ATTENTION}),
-    Run("bmg", "moe", AWQ_MOE, {*OURS, *ATTENTION}, ON_TRITON),
+    Run("bmg", "moe", AWQ_MOE, {*OUR_EXPERTS, *ATTENTION}, ON_TRITON),
     Run("bmg", "hybrid moe", Case(CT, "hybrid moe"), {XPU_EXPERTS, *DELTA_NET}),
 ]  # fmt: skip
 
@@ -68,6 +68,7 @@ FEATURES = [
     Run("gfx1201", "sliding window", Case("gptq", "windowed"), {*RDNA_HYBRID, *ATTENTION}, ON_TRITON),
     Run("sm_86", "GGUF, compiled", GGUF["GGUF Q3_K, IQ4 and IQ2, experts"], {"matrix_kernel"}, COMPILED),
     Run("bmg", "GGUF", replace(GGUF["GGUF Q4_K_M, 2 ranks split a block"], tp=1), {"matrix_kernel"}),
-    Run("gfx1201", "moe", AWQ_MOE, {"fused_moe_kernel_gptq_awq"}),
+    Run("gfx1201", "moe", AWQ_MOE, {*OUR_EXPERTS}),
+    Run("gfx1201", "vLLM's experts", AWQ_MOE, {"fused_moe_kernel_gptq_awq"}, {"moe_backend": "triton"}),
     Run("gfx1201", "FP8 cache", AWQ, {*ATTENTION}, ON_TRITON | {"kv_cache_dtype": "fp8"}, tolerance=0.15),
 ]  # fmt: skip

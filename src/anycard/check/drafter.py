@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from anycard.check import kv_cache, weights
-from anycard.check.footprint import Footprint, kernels_of
+from anycard.check.footprint import Footprint, kernels_for
 from anycard.check.kv_cache import LayerCache
 from anycard.check.layer_index import KEY_LEAVES, Entry, LayerIndex
 from anycard.check.settings import Settings
@@ -43,7 +43,7 @@ class Drafter:
         self, target: Config, arch: catalog.Architecture, settings: Settings, rank: int
     ) -> RankWeights:
         config = self.config
-        card = kernels_of(arch).for_dtype(target.dtype(settings.text("dtype")))
+        card = kernels_for(arch, target, settings)
         is_parallel = settings.is_on("enable-expert-parallel")
         share = Rank(rank, settings.tensor_ranks, config.kv_heads, is_parallel)
         is_tied = not any(entry.leaf in names.HEADS for entry in self.entries)

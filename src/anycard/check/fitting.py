@@ -151,6 +151,13 @@ def _kernel_findings(ranks: Sequence[RankFit], fp8_at_load: bool) -> Iterator[Fi
             kernel = table.kernel_text(layer)
             message = f"on {card.name}, some layers {slow.how} ({kernel}), a slow fallback"
             yield Finding("slow-kernel", message, slow.advice, "note")
+        elif fallbacks.is_untimed(layer, footprint.kernels_of(card.arch)):
+            message = (
+                f"on {card.name}, the experts run on our own Triton kernels ({layer.kernel}), "
+                "which are rehearsed and have never been timed on this card"
+            )
+            fix = "`anycard bench --kernels` times them on yours, beside any other that fits."
+            yield Finding("untimed-kernel", message, fix, "note")
 
 
 def _memory_findings(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from anycard.check.layer_index import Entry
+from anycard.check.settings import Settings
 from anycard.checkpoint.config import Config
 from anycard.checkpoint.module_layouts import FLOATS
 from anycard.checkpoint.weight_layout import WeightLayout, round_up
@@ -31,6 +32,16 @@ def kernels_of(architecture: catalog.Architecture) -> card_kernels.CardKernels:
     if architecture.name != "cpu" or has_avx512():
         return card
     return card.only_ours()
+
+
+def kernels_for(
+    architecture: catalog.Architecture, config: Config, settings: Settings
+) -> card_kernels.CardKernels:
+    """Those that the engine plans with, for this model and these settings."""
+    card = kernels_of(architecture).for_dtype(config.dtype(settings.text("dtype")))
+    return card.for_options(
+        has_lora=settings.is_on("enable-lora"), moe_backend=settings.text("moe-backend")
+    )
 
 
 @cache

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from anycard.check import images, shapes
-from anycard.check.footprint import Footprint, kernels_of
+from anycard.check.footprint import Footprint, kernels_for
 from anycard.check.layer_index import Entry, LayerIndex
 from anycard.check.settings import Settings
 from anycard.checkpoint import pinned
@@ -91,7 +91,7 @@ class WeightSizes:
     ) -> RankWeights:
         """With `lends_embedding`, the last stage holds the embedding too, for a drafter."""
         config = self._config
-        card = kernels_of(arch).for_dtype(config.dtype(settings.text("dtype")))
+        card = kernels_for(arch, config, settings)
         layers = stage_layers(config.layers, stage, settings.stages)
         is_parallel = settings.is_on("enable-expert-parallel")
         groups = []

@@ -68,6 +68,12 @@ class Kernel:
     vllm_class: str = ""
     bias_bits: int = 0  # The size in which it keeps experts' biases, if not the activations'.
 
+    # What a family's list may say of a kernel for experts.
+    in_reserve: bool = False  # Ours runs in its place, unless it is asked for or ours cannot.
+    # It is the card's own path for integers that no tuned kernel takes, so there it is not called
+    # a slow fallback. Nor is it called tuned, as it has not been timed on the card.
+    untimed: bool = False
+
     def suits(self, stored: WeightLayout) -> bool:
         """Whether it computes what a matrix of this kind means, shapes aside."""
         if stored.encoding not in self.encodings:
@@ -110,6 +116,14 @@ class CardKernels:
         linear = tuple(kernel for kernel in self.linear if not kernel.needs_bfloat16)
         experts = tuple(kernel for kernel in self.experts if not kernel.needs_bfloat16)
         return replace(self, linear=linear, experts=experts)
+
+    def with_reserves(self) -> "CardKernels":
+        """The same kernels, with none held in reserve."""
+        return replace(self, experts=tuple(replace(one, in_reserve=False) for one in self.experts))
+
+    def for_options(self, *, has_lora: bool, moe_backend: str) -> "CardKernels":
+        """Our experts take no LoRA, and a --moe-backend asks for a kernel of vLLM's."""
+        return self.with_reserves() if has_lora or moe_backend not in ("", "auto") else self
 
 
 @cache
@@ -167,12 +181,12 @@ def _frozen(value: Any) -> Any:
 
 
 def _member(entry: str | Mapping[str, Any]) -> Kernel:
-    """One kernel of a family's list, which may use it for some bit widths or tiles only."""
+    """One kernel of a family's list, which may change some of its fields or limit its bit widths."""
     if isinstance(entry, str):
         return registry()[entry]
     kernel = registry()[entry["name"]]
-    if "tiles" in entry:
-        return replace(kernel, tiles=_frozen(entry["tiles"]))
+    if "only_bits" not in entry:
+        return replace(kernel, **{field: _frozen(value) for field, value in entry.items()})
     allowed = entry["only_bits"]
     return replace(
         kernel,

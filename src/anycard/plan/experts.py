@@ -58,7 +58,7 @@ def plan(
         "up": Shard(intermediate, 0, hidden),
         "down": Shard(hidden, rank * intermediate, (rank + 1) * intermediate),
     }
-    *fused_kernels, ours = card.experts
+    *fused_kernels, ours = (kernel for kernel in card.experts if not kernel.in_reserve)
     # A kernel that takes the widest codes as they are comes before one that needs them widened.
     widest = max((stored for _, stored in matrices), key=lambda stored: stored.bits)
     bit_widths = sorted({widest.bits, gemm.kernel_bits(widest)})

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from anycard.checkpoint.encodings import BLOCK_ENCODINGS
 from anycard.checkpoint.weight_layout import WeightLayout
-from anycard.plan import card_kernels, table
+from anycard.plan import card_kernels, gemm, table
 from anycard.plan.card_kernels import CardKernels, Kernel
 from anycard.plan.model_plan import LayerPlan
+
+SHORTEST_FAST_GROUP = 16  # Our Triton kernels take a slow tile for groups that are no multiple.
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ def find(
     how = gemm_kernel.fallback
     if not how and experts_kernel and not gemm_kernel.batches_experts:
         how = experts_kernel.fallback
-    if not how:
+    if not how or _is_untimed(gemm_kernel.name, stored, card):
         return None
     is_fused = experts_kernel is not None and not card.experts[0].uses_linear_kernels
     kernels = [one for one in (card.experts if is_fused else card.linear) if not one.fallback]
@@ -50,6 +52,22 @@ def of_layer(layer: LayerPlan, card: CardKernels, faulty: Collection[str] = ()) 
         return None
     experts_kernel = card_kernels.named(layer.experts_kernel) if layer.experts_kernel else None
     return find(card_kernels.named(layer.kernel), experts_kernel, card, faulty, layer.layout)
+
+
+def is_untimed(layer: LayerPlan, card: CardKernels) -> bool:
+    """Whether it runs on our kernel as the card's own path, which nobody has timed on that card."""
+    return isinstance(layer.layout, WeightLayout) and _is_untimed(layer.kernel, layer.layout, card)
+
+
+def _is_untimed(kernel: str | None, stored: WeightLayout | None, card: CardKernels) -> bool:
+    ours = card.experts[-1]
+    if not ours.untimed or kernel != ours.name or stored is None or stored.encoding != "int":
+        return False
+    bits = gemm.kernel_bits(stored)
+    symmetric = stored.symmetric or stored.bits < bits  # Widened codes are symmetric.
+    # If a tuned kernel takes such codes, something else has kept this layer off it.
+    has_tuned = any(one.tuned and one.takes(bits, symmetric) for one in card.experts)
+    return not has_tuned and stored.group % SHORTEST_FAST_GROUP == 0
 
 
 def of(kernel: str, card: CardKernels, faulty: Collection[str] = ()) -> Fallback | None:

@@ -32,6 +32,8 @@ def method_on(
     """If `only` names a kernel, the method for that one, or for ours if it cannot run the layer."""
     moe, dtype = layer.moe_config, layer.params_dtype
     card = kernel_choice.card().for_dtype(dtype)
+    has_lora = get_current_vllm_config().lora_config is not None
+    card = card.for_options(has_lora=has_lora, moe_backend=moe.moe_backend)
     if only:
         card = _restricted(card, only)
 
@@ -49,8 +51,11 @@ def method_on(
     plan = plan_on(card)
     # The planner ends on our own kernel without asking whether that one works.
     if plan.kernel.ours and not plan.kernel.last_resort and not _passes_selftest(plan, dtype):
-        _require_eager()
-        plan = plan_on(replace(card, experts=(card_kernels.last_resort(for_experts=True),)))
+        reserves = [kernel for kernel in card.experts if kernel.in_reserve]
+        rest = replace(card, experts=(*reserves, card_kernels.last_resort(for_experts=True)))
+        plan = plan_on(rest.with_reserves())
+        if plan.kernel.last_resort:
+            _require_eager()
     if plan.kernel.ours:
         method = kernel_registry.implementation(plan.kernel)(moe)
     else:
@@ -66,7 +71,8 @@ def _restricted(card: CardKernels, only: str) -> CardKernels:
     # If the card does not list that kernel, vLLM prefers it to one that the card does list.
     # The plans for those then lead to it, so they all stay.
     if any(kernel.name == only for kernel in kernel_choice.card().experts):
-        fused = [kernel for kernel in fused if kernel.name == only]
+        named = [replace(kernel, in_reserve=False) for kernel in fused if kernel.name == only]
+        fused = named or [kernel for kernel in fused if kernel.in_reserve]
     return replace(card, experts=(*fused, ours))
 
 
