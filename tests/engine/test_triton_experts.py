@@ -92,10 +92,14 @@ def selftest(folder, is_faulty):
         return trials.attempts(folder, own.layout, tokens=measure.TOKENS)[OURS]
 
 
-def kernel_under(folder, options, faulty):
+def kernel_under(folder, options, faulty, fastest=None):
+    from anycard_engine.lowering.experts import choice
     from anycard_engine.selftest import results
 
-    with mock.patch.object(results, "passes", lambda trial: trial.kernel not in faulty):
+    with (
+        mock.patch.object(results, "passes", lambda trial: trial.kernel not in faulty),
+        mock.patch.object(choice, "winner", lambda *_: fastest),
+    ):
         return rehearse.kernels_of(first_experts(folder, AWQ, **options))
 
 
@@ -128,6 +132,7 @@ RESERVE = {
     "asked for": ({"moe_backend": "triton"}, []),
     "LoRA": ({"enable_lora": True}, []),
     "ours is faulty": ({}, [OURS]),
+    "timed faster": ({}, [], "TritonExperts"),
 }
 JOBS = {
     **{name: (card, run_layer, (case,)) for name, (card, case, _) in LAYERS.items()},

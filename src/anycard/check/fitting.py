@@ -156,7 +156,7 @@ def _kernel_findings(ranks: Sequence[RankFit], fp8_at_load: bool) -> Iterator[Fi
                 f"on {card.name}, the experts run on our own Triton kernels ({layer.kernel}), "
                 "which are rehearsed and have never been timed on this card"
             )
-            fix = "`anycard bench --kernels` times them on yours, beside any other that fits."
+            fix = "If another kernel fits them, `anycard bench --kernels` finds the faster."
             yield Finding("untimed-kernel", message, fix, "note")
 
 
