@@ -41,6 +41,11 @@ def choose_forward(custom_op: Any, forward: Callable[..., Any]) -> None:
     custom_op._forward_method = forward
 
 
+def choose_routing(router: Any, route: Callable[..., Any]) -> None:
+    """`route` takes the hidden states and the logits first, and returns weights and experts' ids."""
+    router._compute_routing = route
+
+
 def is_building_a_draft() -> bool:
     """Whether the model under construction is a drafter, which may share its target's config."""
     from vllm.compilation import backends

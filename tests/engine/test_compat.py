@@ -17,6 +17,7 @@ HOMES = {
     "vllm/model_executor/model_loader/default_loader.py": "_prepare_weights",
     "vllm/model_executor/kernels/linear/__init__.py": "_POSSIBLE_KERNELS",
     "vllm/model_executor/layers/fused_moe/routed_experts.py": "_map_global_expert_id_to_local_expert_id",
+    "vllm/model_executor/layers/fused_moe/router/base_router.py": "_compute_routing",
     "vllm/model_executor/custom_op.py": "_forward_method",
     "vllm/model_executor/models/registry.py": "_VLLM_MODELS _TEXT_GENERATION_MODELS _MULTIMODAL_MODELS "
     "_EMBEDDING_MODELS _TRANSFORMERS_SUPPORTED_MODELS _PREVIOUSLY_SUPPORTED_MODELS",

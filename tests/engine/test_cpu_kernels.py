@@ -126,3 +126,22 @@ def test_a_path_is_named_as_users_type_it(monkeypatch):
     monkeypatch.setenv(packed.PATH_VARIABLE, "neon")
     with pytest.raises(AnycardError, match=r"no path called 'neon'.*avx2"):
         packed.chosen_path()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_mixture_is_the_weighted_sum_of_its_experts(path, dtype):
+    shapes = (96, 64), (96, 64), (64, 96)
+    experts = [[matrix(*shape, 4, False, dtype) for shape in shapes] for _ in range(5)]
+    gate_up = packed.Experts([[gate[0], up[0]] for gate, up, _ in experts])
+    down = packed.Experts([[down[0]] for _, _, down in experts])
+    x, weights, ids = (
+        torch.randn(40, 64).to(dtype),
+        torch.rand(40, 3),
+        torch.randint(-1, 5, (40, 3)),
+    )
+    right = torch.zeros(40, 64, dtype=torch.float64)
+    for token, place in (ids >= 0).nonzero().tolist():
+        gate, up, out = (weight for _, weight in experts[ids[token, place]])
+        hidden = torch.nn.functional.silu(gate @ x[token].double()) * (up @ x[token].double())
+        right[token] += weights[token, place] * (out @ hidden)
+    assert worst_error(packed.mixture(gate_up, down, x, weights, ids.int()), right) < 0.05

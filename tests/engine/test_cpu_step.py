@@ -9,7 +9,8 @@ from transformers.models.cohere import modeling_cohere
 from transformers.models.llama import modeling_llama
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.activation import SiluAndMul
-from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm, RMSNormGated
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
 from anycard_engine.kernels import packed
@@ -41,8 +42,9 @@ def assert_rounded(got, right):
 
 
 @pytest.mark.parametrize("shape", [(1, 2048), (3, 5, 77), (300, 512), (0, 64)])
-def test_norms(dtype, shape):
-    layer, exact = RMSNorm(shape[-1], 1e-5, dtype=dtype), RMSNorm(shape[-1], 1e-5)
+@pytest.mark.parametrize("kind", [RMSNorm, GemmaRMSNorm])
+def test_norms(dtype, shape, kind):
+    layer, exact = kind(shape[-1], 1e-5).to(dtype), kind(shape[-1], 1e-5)
     exact.weight.data = layer.weight.data.normal_().float()
     assert swapped(layer)
     x, residual = torch.randn(*shape, 2).to(dtype).unbind(-1)
@@ -53,12 +55,51 @@ def test_norms(dtype, shape):
         assert_rounded(got, wanted)
 
 
+def test_the_gated_norm(dtype):
+    layer = RMSNormGated(77, 1e-6, norm_before_gate=True)
+    layer.weight.data.normal_()
+    assert swapped(layer)
+    x, z = (torch.randn(3, 5, 77, 2) * 3).to(dtype).unbind(-1)
+    assert_rounded(layer(x, z), layer.forward_native(x.float(), z.float()))
+
+
+def routed(**options):
+    layer = nn.Module()
+    layer.router = CPURouter(top_k=4, global_num_experts=30, **options)
+    stock = layer.router._compute_routing
+    cpu_step.use_our_kernels(layer, is_compiled=False)
+    return layer.router._compute_routing, stock
+
+
+@pytest.mark.parametrize("renormalize", [True, False])
+def test_routing(dtype, renormalize):
+    ours, stock = routed(renormalize=renormalize)
+    assert ours != stock
+    logits = (torch.rand(700, 30).argsort() / 4 + torch.randint(-9, 9, (700, 1))).to(dtype)
+    got, right = (
+        torch.zeros(700, 30).scatter(1, ids.long(), weights)
+        for weights, ids in (ours(None, logits, None), stock(None, logits.float(), None))
+    )
+    torch.testing.assert_close(got, right)
+    logits[0, 17] = torch.nan
+    assert ours(None, logits, None)[0].isnan().any(1).nonzero().tolist() == [[0]]
+
+
+def test_other_routing_keeps_its_own_code(dtype):
+    grouped = {"use_grouped_topk": True, "num_expert_group": 2, "topk_group": 1}
+    for options in ({"scoring_func": "sigmoid"}, {"custom_routing_function": print}, grouped):
+        ours, stock = routed(**options)
+        assert ours == stock
+
+
 def test_other_norms_keep_their_own_code(dtype):
     class Doubled(RMSNorm):
         def forward_native(self, x, residual=None):
             return 2 * super().forward_native(x)
 
-    others = Doubled(64, dtype=dtype), GemmaRMSNorm(64), RMSNorm(64, var_hidden_size=32)
+    others = [Doubled(64, dtype=dtype), RMSNorm(64, var_hidden_size=32)]
+    unusual = {"norm_before_gate": False}, {"group_size": 32}, {"activation": "sigmoid"}
+    others += [RMSNormGated(64, **{"norm_before_gate": True} | own) for own in unusual]
     assert not any(map(swapped, others))
     wider = RMSNorm(64, dtype=torch.float64)
     assert swapped(wider)

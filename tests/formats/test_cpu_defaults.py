@@ -31,6 +31,7 @@ def started(tmp_path_factory):
         return SimpleNamespace(
             log=(folder / "log").read_text(),
             names=[child.name() for child in children],
+            cores=(set(engine.cpu_affinity()), set(engine.parent().cpu_affinity())),
             idle=idle,
             used=engine.memory_full_info(),
         )
@@ -41,6 +42,13 @@ def test_one_process_computes_on_every_core(started):
     assert [name[:12] for name in names if name.startswith("VLLM::")] == ["VLLM::Engine"]
     assert "core ids=[" in log
     assert "reserved_cpus=[]" in log or len(os.sched_getaffinity(0)) > 16
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) == 1, reason="there is no other core")
+def test_the_server_keeps_off_the_engines_first_core(started):
+    first, servers = started.cores
+    assert len(first) == 1
+    assert servers == os.sched_getaffinity(0) - first
 
 
 def test_the_cache_takes_an_eighth_of_the_memory(started):

@@ -15,6 +15,7 @@ from anycard.errors import AnycardError
 
 PANEL = 16  # The kernel reads this many rows at a time.
 BLOCK = 32  # Rows and columns are padded to a multiple of this.
+SCREEN_GROUP = 256  # As in cpu/screen.cpp.
 PATH_VARIABLE = "ANYCARD_CPU_PATH"
 
 
@@ -103,6 +104,7 @@ class Matrix:
         kind = blocks or Blocks(self.bits)
         return [
             *(0 if tensor is None else tensor.data_ptr() for tensor in tensors),
+            0,  # Only the screened head lists rows.
             len(ENCODINGS) - len(BLOCK_ENCODINGS)
             if blocks
             else list(ENCODINGS).index(self.encoding),
@@ -157,3 +159,37 @@ class Experts(_Table):
         """A row for each id; zeros where it is -1. `x` has a row for each token or for each id."""
         out: Tensor = self._op(self._checked(x), ids.long(), self._table, self._outputs, self._path)
         return out
+
+
+def mixture(gate_up: Experts, down: Experts, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+    """A whole layer of SwiGLU experts: each token's weighted sum over those that `ids` names."""
+    tables, inner = (gate_up._table, down._table), gate_up._outputs // 2
+    op = torch.ops.anycard_cpu.mixture.default
+    out: Tensor = op(gate_up._checked(x), weights, ids, *tables, inner, gate_up._path)
+    return out
+
+
+class ScreenedHead(_Table):
+    """A 16-bit head, and an 8-bit copy that shows which of its rows can matter."""
+
+    def __init__(self, head: Matrix, path: str | None = None) -> None:
+        super().__init__([[head]], path)
+        words, scales, self._factors = torch.ops.anycard_cpu.screen_copy(head.words)
+        rows = len(words) * PANEL
+        copy = Matrix(words, scales, None, None, 8, SCREEN_GROUP, rows=rows, inputs=head.inputs)
+        self._copy = _Table([[copy]], path)
+        self._op = torch.ops.anycard_cpu.screened.default
+
+    def __call__(self, x: Tensor, vocabulary: int, keep: int) -> tuple[Tensor, Tensor]:
+        """Each row's logit or an upper bound of it, and a mask of the rows that are logits.
+
+        Those are meant to include each token's `keep` highest; `exact_rows_lead` tells if they do.
+        """
+        tables = self._table, self._copy._table, self._factors
+        logits, exact = self._op(self._checked(x), *tables, vocabulary, keep, self._path)
+        return logits, exact
+
+
+def exact_rows_lead(scores: Tensor, exact: Tensor, needed: Sequence[int]) -> bool:
+    """Whether each token's `needed` highest scores are all in rows that `exact` marks."""
+    return bool(torch.ops.anycard_cpu.exact_rows_lead.default(scores, exact, needed))

@@ -1,4 +1,4 @@
-"""On a CPU, moves 16-bit matrices, RMSNorm, SwiGLU and the rotary embedding onto our kernels.
+"""On a CPU, moves what lies between the quantized layers onto our kernels, and 16-bit matrices too.
 
 A layer is changed only if it is exactly the one that we know. Any other keeps its own code.
 """
@@ -11,18 +11,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.activation import SiluAndMul
-from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm, RMSNormGated
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
 )
+from vllm.v1.attention.backend import AttentionType
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
 
 from anycard_engine import compat
 from anycard_engine.kernels import packed
 
 ROTARY = "apply_rotary_pos_emb"  # Each of Transformers' models has a function of this name.
 Rotary = Callable[..., tuple[Tensor, Tensor]]
+
+
+class Matmul:
+    """A layer's `cpu_linear`, which vLLM calls with the layer's weight."""
+
+    def __init__(self, matrix: packed.Matrix) -> None:
+        self.matrix, self._linear = matrix, packed.Linear([matrix])
+
+    def __call__(self, x: Tensor, _: Tensor, bias: Tensor | None) -> Tensor:
+        return self._linear(x) if bias is None else self._linear(x).add_(bias)
 
 
 def use_our_kernels(
@@ -41,9 +55,18 @@ def use_our_kernels(
         elif is_compiled:
             continue
         elif _runs_as(layer, RMSNorm):
-            _swap_norm(layer)
+            if layer.variance_size_override is None:
+                _swap_norm(layer, offset=0.0)
+        elif _runs_as(layer, GemmaRMSNorm):
+            _swap_norm(layer, offset=1.0)
+        elif _runs_as(layer, RMSNormGated):
+            _swap_gated_norm(layer)
         elif _runs_as(layer, SiluAndMul):
             compat.choose_forward(layer, torch.ops.anycard_cpu.silu_and_mul.default)
+        elif isinstance(layer, Attention):
+            _swap_attention(layer)
+        elif type(layer) is CPURouter:
+            _swap_routing(layer)
         else:
             _swap_rotary(layer)
 
@@ -87,12 +110,12 @@ def _swap_head(layer: Any) -> None:
 
 def _swap_matmul(layer: Any) -> None:
     if matrix := packed.Matrix.plain(layer.weight.data):
-        linear = packed.Linear([matrix])
-        layer.cpu_linear = lambda x, _, bias: linear(x) if bias is None else linear(x).add_(bias)
+        layer.cpu_linear = Matmul(matrix)
 
 
-def _swap_norm(layer: Any) -> None:
-    if layer.variance_size_override is not None or layer.weight.dim() != 1:
+def _swap_norm(layer: Any, offset: float) -> None:
+    """`offset` is added to each weight."""
+    if layer.weight.dim() != 1:
         return
     ops, stock = torch.ops.anycard_cpu, compat.chosen_forward(layer)
     alone, added = ops.rms_norm.default, ops.add_rms_norm.default
@@ -101,12 +124,60 @@ def _swap_norm(layer: Any) -> None:
     def forward(x: Tensor, residual: Tensor | None = None) -> Any:
         if x.dtype == weight.dtype and x.shape[-1] == width:
             if residual is None:
-                return alone(x, weight, epsilon)
+                return alone(x, weight, epsilon, offset)
             if (residual.dtype, residual.shape) == (x.dtype, x.shape):
-                return added(x, residual, weight, epsilon)
+                return added(x, residual, weight, epsilon, offset)
         return stock(x, residual)
 
     compat.choose_forward(layer, forward)
+
+
+def _swap_gated_norm(layer: Any) -> None:
+    is_usual = layer.norm_before_gate and layer.activation in ("silu", "swish")
+    if layer.group_size is not None or not is_usual:
+        return
+    ours, stock = torch.ops.anycard_cpu.gated_rms_norm.default, compat.chosen_forward(layer)
+    weight, epsilon = layer.weight.data, layer.eps
+
+    def forward(x: Tensor, z: Tensor | None = None) -> Any:
+        if z is not None and (z.dtype, z.shape, len(weight)) == (x.dtype, x.shape, x.shape[-1]):
+            return ours(x, z, weight, epsilon)
+        return stock(x, z)
+
+    compat.choose_forward(layer, forward)
+
+
+def _swap_attention(layer: Any) -> None:
+    backend = layer.impl
+    if type(backend) is not CPUAttentionBackendImpl or backend.attn_type != AttentionType.DECODER:
+        return
+    if backend.logits_soft_cap or backend.alibi_slopes is not None or backend.sinks is not None:
+        return
+    ours, stock = torch.ops.anycard_cpu.attention.default, backend.forward
+    path = packed.chosen_path()
+
+    def forward(
+        layer: Any, query: Tensor, key: Any, value: Any, kv_cache: Tensor, step: Any, **rest: Any
+    ) -> Any:
+        output = rest["output"]
+        # vLLM lays its cache out differently for AMX, and for heads or blocks of some sizes.
+        is_ours = step is not None and layer.isa == "vec" and step.causal is True
+        is_16_bit = query.itemsize == 2 and query.dtype == kv_cache.dtype == output.dtype
+        if not (is_ours and is_16_bit and rest.get("output_scale") is None):
+            return stock(layer, query, key, value, kv_cache, step, **rest)
+        requests = step.query_start_loc, step.seq_lens, step.block_table
+        ours(query, kv_cache, *requests, backend.scale, backend.sliding_window, output, path)
+        return output
+
+    vars(backend)["forward"] = forward
+
+
+def _swap_routing(router: Any) -> None:
+    is_custom = router.use_grouped_topk or router.custom_routing_function is not None
+    if router.scoring_func == "softmax" and not is_custom:
+        route = torch.ops.anycard_cpu.route.default
+        settings = router.top_k, router.renormalize
+        compat.choose_routing(router, lambda _x, logits, *_, **__: route(logits, *settings))
 
 
 def _swap_rotary(layer: nn.Module) -> None:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.worker.cpu.model_states.mamba_hybrid import MambaHybridModelState
-from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hidden_state_layers
 from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 
 from anycard.errors import AnycardError
 from anycard_engine import refusal
+from anycard_engine.decoding.runner import CPURunner
 from anycard_engine.speculation import limits, ngram, verification
 from anycard_engine.speculation.draft_head import DraftHead
 from anycard_engine.speculation.recurrent import RollingState
@@ -33,7 +33,7 @@ class _KeepingInnerStates:
         return last
 
 
-class SpeculativeRunner(StandaloneCPUModelRunner):  # type: ignore[misc]
+class SpeculativeRunner(CPURunner):
     model: Any
     model_state: Any
 

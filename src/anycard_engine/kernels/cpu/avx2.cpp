@@ -1,4 +1,5 @@
 // Every x86 CPU that the engine runs on.
+#include "attend.h"
 #include "blocks.h"
 #include "bytes.h"
 #include "fp8.h"
@@ -59,6 +60,7 @@ struct Avx2 : OnBytes<Bits256> {
 
 }  // namespace
 
-const Path kAvx2 = {kPacked<Avx2>, Plain<Bits256>::kKernel, kFp8<Fp8OnBytes<Avx2, 4>>, kBlocks<Avx2>};
+const Path kAvx2 = {kPacked<Avx2>, Plain<Bits256>::kKernel, kFp8<Fp8OnBytes<Avx2, 4>>, kBlocks<Avx2>,
+                    Attend<Bits256>::kKernel};
 
 }  // namespace anycard

@@ -1,4 +1,5 @@
 // Keeps the inputs in bfloat16, which holds every code exactly. Slower than VNNI on many tokens.
+#include "attend.h"
 #include "packed.h"
 #include "plain.h"
 
@@ -82,6 +83,7 @@ struct Fp8OnBf16 : Avx512Bf16 {
 }  // namespace
 
 // It has no kernel of its own for GGUF's blocks, and `path_for` gives it VNNI's.
-const Path kAvx512Bf16 = {kPacked<Avx512Bf16>, Plain<Bits512>::kKernel, kFp8<Fp8OnBf16>, {}};
+const Path kAvx512Bf16 = {kPacked<Avx512Bf16>, Plain<Bits512>::kKernel, kFp8<Fp8OnBf16>, {},
+                          Attend<Bits512>::kKernel};
 
 }  // namespace anycard

@@ -1,4 +1,5 @@
 // AMD since Zen 4, and Intel's servers since Cascade Lake.
+#include "attend.h"
 #include "blocks.h"
 #include "bytes.h"
 #include "fp8.h"
@@ -25,6 +26,6 @@ struct Avx512Vnni : OnBytes<Bits512> {
 }  // namespace
 
 const Path kAvx512Vnni = {kPacked<Avx512Vnni>, Plain<Bits512>::kKernel,
-                          kFp8<Fp8OnBytes<Avx512Vnni, 8>>, kBlocks<Avx512Vnni>};
+                          kFp8<Fp8OnBytes<Avx512Vnni, 8>>, kBlocks<Avx512Vnni>, Attend<Bits512>::kKernel};
 
 }  // namespace anycard

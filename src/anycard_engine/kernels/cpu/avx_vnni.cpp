@@ -1,4 +1,5 @@
 // Intel's desktop CPUs since Alder Lake, which have VNNI and no AVX-512.
+#include "attend.h"
 #include "blocks.h"
 #include "bytes.h"
 #include "fp8.h"
@@ -25,6 +26,6 @@ struct AvxVnni : OnBytes<Bits256> {
 }  // namespace
 
 const Path kAvxVnni = {kPacked<AvxVnni>, Plain<Bits256>::kKernel, kFp8<Fp8OnBytes<AvxVnni, 4>>,
-                       kBlocks<AvxVnni>};
+                       kBlocks<AvxVnni>, Attend<Bits256>::kKernel};
 
 }  // namespace anycard

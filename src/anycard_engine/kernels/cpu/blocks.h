@@ -96,6 +96,7 @@ __attribute__((noinline)) void multiply_blocks(const Tile& tile) {
   const int8_t* subs_ahead = has_subs ? subs + kRows / kPanel * sub_bytes : nullptr;
   const char* ahead = tile.ahead;
   const int lines = tile.lines;
+  const bool once = tile.is_read_once;
   const __m128i table = _mm_add_epi8(load<__m128i>(matrix.kind.table), _mm_set1_epi8(char(kMiddle)));
   auto* blocks = reinterpret_cast<const RoundedBlock*>(tile.blocks);
   auto* const end = blocks + count * Tokens;
@@ -113,7 +114,7 @@ __attribute__((noinline)) void multiply_blocks(const Tile& tile) {
     UNROLLED for (int at = 0; at < kRows * kHalves * 2; at += kLine) _mm_prefetch(scales_ahead + at, _MM_HINT_T1);
     scales_ahead += kRows * kHalves * 2;
     for (int64_t left = matrix.group / kBlock; left && blocks < end; --left, blocks += Tokens) {
-      fetch<kRows * (F::kLow + F::kHigh) * 4 / kLine>(ahead, lines);
+      fetch<kRows * (F::kLow + F::kHigh) * 4 / kLine>(ahead, lines, once);
       Ints first_parts[Tokens][2];
       UNROLLED for (int part = 0; part < F::kParts; ++part) {
         Ints sums[Tokens][2];

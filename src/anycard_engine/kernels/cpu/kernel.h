@@ -10,6 +10,7 @@ constexpr int kPanel = 16;  // Rows whose words are interleaved, so that a lane 
 constexpr int kLine = 64;
 constexpr int kMostRows = 32;
 constexpr int kMostTokens = 12;
+constexpr int kSmallTile = kMostTokens / 2;  // In tokens. Its totals fit beside its sums in 32 registers.
 
 // The type of the inputs, outputs, plain weights and integer weights' scales.
 enum class Float { bfloat16, float16, float32 };
@@ -40,6 +41,7 @@ struct Matrix {
   const int32_t* gather;    // The input that each column reads, or null.
   const float* row_scales;  // Or null.
   const int8_t* sub_scales;  // [rows / 16, bytes, 16], or null.
+  const int32_t* row_list;   // At 16 bits, the stored row for each output, or null.
   Encoding encoding;
   Blocks kind;
   int64_t bits, group;
@@ -66,6 +68,7 @@ struct Tile {
   int tokens;
   const char* ahead;  // Weights to fetch meanwhile: `lines` cache lines for each block.
   int lines;
+  bool is_read_once;
   float* totals;  // [tokens, the kernel's rows]
 };
 
@@ -77,8 +80,42 @@ struct Kernel {
   void (*multiply)(const Tile&);
 };
 
+constexpr int kPositions = 32;  // A page of the KV cache. vLLM's blocks hold whole pages.
+constexpr int kSpan = 256;      // Positions whose attention is computed at once.
+constexpr int kMostQueries = 8;
+
+// Where one head of a span lies in the KV cache. A page outside the range is null.
+struct Pages {
+  int first, last;  // The positions to read, from the span's start.
+  const char* keys[kSpan / kPositions];
+  const char* values[kSpan / kPositions];
+};
+
+// A row's softmax over some positions: its highest logit, and the sum of e^(logit − highest).
+struct Partial {
+  float highest, total;
+};
+
+struct Span {
+  Float type;
+  int rows, head_size;
+  int64_t key_stride;    // In bytes, from one dimension of a page's keys to the next.
+  const float* queries;  // [kMostQueries, head_size], scaled.
+  Pages cache, next;
+  Partial* partials;  // [rows]
+  float* outputs;     // [kMostQueries, head_size]
+  int first[kMostQueries], last[kMostQueries];  // The positions that each row sees.
+};
+
+struct AttentionKernel {
+  int rows;
+  void (*attend)(const Span&);
+};
+
 struct Path {
   Kernel packed, plain, fp8, blocks;
+  AttentionKernel attention;
+  bool hints_single_reads = false;
 };
 
 extern const Path kAvx2, kAvxVnni, kAvx512Vnni, kAvx512Bf16;

@@ -1,8 +1,8 @@
 // The products as torch operators. packed.py is their one caller, and makes their tables.
-#include <ATen/ops/zeros.h>
+#include <cstring>
 
+#include "products.h"
 #include "schedule.h"
-#include "tensors.h"
 
 namespace anycard {
 namespace {
@@ -34,27 +34,22 @@ std::vector<std::string> paths() {
   return names;
 }
 
-const Path& path_named(std::string_view name) {
-  for (const Choice& choice : choices()) {
-    if (choice.runs_here && name == choice.name) return choice.path;
-  }
-  TORCH_CHECK(false, "this CPU has no path called ", name);
-}
-
-// On AMD, FP8 takes half as many multiplications in bfloat16 as in integers, each just as fast.
-// Intel multiplies bfloat16 too slowly for that to pay.
+// A path's kernels, as they suit this CPU's maker.
 Path path_for(std::string_view name, Float type) {
-  static const bool has_fast_bf16 = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+  static const bool is_amd = __builtin_cpu_is("amd"), has_bf16 = __builtin_cpu_supports("avx512bf16");
   const Path& named = path_named(name);
-  if (&named == &kAvx512Bf16) return {named.packed, named.plain, named.fp8, kAvx512Vnni.blocks};
-  if (&named != &kAvx512Vnni || type != Float::bfloat16 || !has_fast_bf16) return named;
-  return {named.packed, named.plain, kAvx512Bf16.fp8, named.blocks};
-}
-
-std::span<const Matrix> matrices_of(const Tensor& table) {
-  TORCH_CHECK(table.is_contiguous() && table.size(-1) * sizeof(int64_t) == sizeof(Matrix));
-  const auto* first = reinterpret_cast<const Matrix*>(table.const_data_ptr<int64_t>());
-  return {first, table.nbytes() / sizeof(Matrix)};
+  Path path = named;
+  // Of AMD's CPUs, Zen 5 is the first with this instruction, and the one on which the hint is
+  // known to pay. On Intel's, a hinted line skips the second-level cache.
+  path.hints_single_reads = is_amd && __builtin_cpu_supports("avx512vp2intersect");
+  if (&named == &kAvx512Bf16) path.blocks = kAvx512Vnni.blocks;
+  if (&named != &kAvx512Vnni || !is_amd) return path;
+  // AMD unpacks codes on units that the products leave idle, but stores slowly. So it is better
+  // off with tiles whose totals stay in registers.
+  path.packed.tokens = kSmallTile;
+  // FP8 takes half as many multiplications in bfloat16 as in integers, each just as fast on AMD.
+  if (type == Float::bfloat16 && has_bf16) path.fp8 = kAvx512Bf16.fp8;
+  return path;
 }
 
 void check_fit(const Matrix& matrix, const Tensor& x, int64_t outputs) {
@@ -68,8 +63,27 @@ Token token(const Tensor& x, int64_t input, const Tensor& out, int64_t output) {
           static_cast<char*>(out.data_ptr()) + output * out.size(-1) * out.element_size()};
 }
 
-// The table's matrices side by side, on every token.
 Tensor linear(const Tensor& input, const Tensor& table, int64_t outputs, std::string_view path) {
+  return side_by_side(input, matrices_of(table), outputs, path);
+}
+
+}  // namespace
+
+const Path& path_named(std::string_view name) {
+  for (const Choice& choice : choices()) {
+    if (choice.runs_here && name == choice.name) return choice.path;
+  }
+  TORCH_CHECK(false, "this CPU has no path called ", name);
+}
+
+std::span<const Matrix> matrices_of(const Tensor& table) {
+  TORCH_CHECK(table.is_contiguous() && table.size(-1) * sizeof(int64_t) == sizeof(Matrix));
+  const auto* first = reinterpret_cast<const Matrix*>(table.const_data_ptr<int64_t>());
+  return {first, table.nbytes() / sizeof(Matrix)};
+}
+
+Tensor side_by_side(const Tensor& input, std::span<const Matrix> matrices, int64_t outputs,
+                    std::string_view path) {
   const Tensor x = input.contiguous();
   at::DimVector shape(x.sizes());
   shape.back() = outputs;
@@ -77,7 +91,7 @@ Tensor linear(const Tensor& input, const Tensor& table, int64_t outputs, std::st
   std::vector<Token> tokens(x.numel() / x.size(-1));
   for (int64_t at = 0; at < std::ssize(tokens); ++at) tokens[at] = token(x, at, out, at);
   std::vector<Product> products;
-  for (const Matrix& matrix : matrices_of(table)) {
+  for (const Matrix& matrix : matrices) {
     check_fit(matrix, x, outputs);
     products.push_back({&matrix, tokens});
   }
@@ -85,25 +99,27 @@ Tensor linear(const Tensor& input, const Tensor& table, int64_t outputs, std::st
   return out;
 }
 
-// A row for each (token, choice) pair, from its expert's matrices; zeros where the id is negative.
-// `input` has a row for each token or for each pair, and `table` is [experts, matrices, fields].
 Tensor experts(const Tensor& input, const Tensor& chosen, const Tensor& table, int64_t outputs,
                std::string_view path) {
-  const Tensor x = input.contiguous(), ids = chosen.contiguous();
+  const Tensor x = input.contiguous(), ids = chosen.to(at::kLong).contiguous();
   const int64_t pairs = ids.numel();
-  const Tensor out = at::zeros({pairs, outputs}, x.options());
+  const Tensor out = at::empty({pairs, outputs}, x.options());
   if (!pairs) return out;
   TORCH_CHECK(x.dim() == 2 && x.size(0) && pairs % x.size(0) == 0 && table.dim() == 3);
   std::vector<std::vector<Token>> tokens(table.size(0));
   const int64_t* id = ids.const_data_ptr<int64_t>();
   for (int64_t pair = 0; pair < pairs; ++pair) {
     TORCH_CHECK(id[pair] < table.size(0), "there is no expert ", id[pair]);
-    if (id[pair] >= 0) tokens[id[pair]].push_back(token(x, pair / (pairs / x.size(0)), out, pair));
+    const Token one = token(x, pair / (pairs / x.size(0)), out, pair);
+    if (id[pair] >= 0) tokens[id[pair]].push_back(one);
+    else std::memset(one.outputs, 0, outputs * out.element_size());
   }
   std::vector<Product> products;
   const auto matrices = matrices_of(table);
   for (int64_t expert = 0; expert < table.size(0); ++expert) {
     if (tokens[expert].empty()) continue;
+    const Matrix& last = matrices[(expert + 1) * table.size(1) - 1];
+    TORCH_CHECK(last.first_output + last.rows == outputs, "some outputs would not be written");
     for (const Matrix& matrix : matrices.subspan(expert * table.size(1), table.size(1))) {
       check_fit(matrix, x, outputs);
       products.push_back({&matrix, tokens[expert]});
@@ -112,8 +128,6 @@ Tensor experts(const Tensor& input, const Tensor& chosen, const Tensor& table, i
   multiply(path_for(path, type_of(x)), type_of(x), products, at::get_num_threads());
   return out;
 }
-
-}  // namespace
 
 TORCH_LIBRARY(anycard_cpu, ops) {
   ops.def("paths() -> str[]", paths);

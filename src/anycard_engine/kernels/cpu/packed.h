@@ -27,10 +27,11 @@ __attribute__((noinline)) void multiply_packed(const Tile& tile) {
   const char* scales_ahead = all_scales + (tile.first_row + 2 * A::kLanes) * groups;
   const char *words = matrix.words + panel * panel_bytes, *ahead = tile.ahead;
   const int lines = tile.lines;
+  const bool once = tile.is_read_once;
   auto* blocks = reinterpret_cast<const typename A::Block*>(tile.blocks);
   auto* const end = blocks + matrix.blocks() * Tokens;
   // A large tile's totals stay in memory, which leaves the registers to its sums.
-  constexpr bool kIsSmall = 3 * Tokens <= A::kTokens;
+  constexpr bool kIsSmall = A::kTokens == kMostTokens ? Tokens <= kSmallTile : 3 * Tokens <= A::kTokens;
   Floats in_registers[Tokens][2];
   auto* const totals = kIsSmall ? in_registers : reinterpret_cast<Floats(*)[2]>(tile.totals);
   UNROLLED for (int t = 0; t < Tokens; ++t) totals[t][0] = totals[t][1] = Floats{};
@@ -48,7 +49,7 @@ __attribute__((noinline)) void multiply_packed(const Tile& tile) {
       zeros[v] = A::bytes(matrix.zeros + at + v * second_scales) - (1 << (F::kBits - 1));
     }
     for (int64_t left = blocks_in_group; left && blocks < end; --left, blocks += Tokens) {
-      fetch<2 * A::kLanes * kWords * 4 / kLine>(ahead, lines);
+      fetch<2 * A::kLanes * kWords * 4 / kLine>(ahead, lines, once);
       // The scheduler fetches other scales all at once. These are so many that it would stall.
       if (F::kHasByteScales) {
         _mm_prefetch(scales_ahead, _MM_HINT_T1);

@@ -43,16 +43,18 @@ struct Plain {
     const char* ahead = tile.ahead;
     constexpr int kPasses = kMostRows / kRowsAtOnce;
     const int lines = (tile.lines + kPasses - 1) / kPasses;
+    const bool once = tile.is_read_once;
     for (int first = 0; first < kMostRows; first += kRowsAtOnce) {
       const char* rows[kRowsAtOnce];
       UNROLLED for (int r = 0; r < kRowsAtOnce; ++r) {
-        const int64_t row = tile.first_row + first + r;  // Past the end, computed and not stored.
-        rows[r] = matrix.words + (row < matrix.rows ? row : 0) * matrix.row_bytes(Type);
+        int64_t row = tile.first_row + first + r;
+        if (row >= matrix.rows) row = 0;  // It is computed, and not stored.
+        rows[r] = matrix.words + (matrix.row_list ? matrix.row_list[row] : row) * matrix.row_bytes(Type);
       }
       Floats sums[Tokens][kRowsAtOnce] = {};
       auto* blocks = reinterpret_cast<const float(*)[kBlock]>(tile.blocks);
       for (int64_t column = 0; column < matrix.columns; column += kBlock, blocks += Tokens) {
-        fetch<kRowsAtOnce>(ahead, lines);
+        fetch<kRowsAtOnce>(ahead, lines, once);
         UNROLLED for (int part = 0; part < kBlock / kLanes; ++part) {
           const int64_t at = (column + part / 2 * 2 * kLanes) * size_of(Type);
           Floats weights[kRowsAtOnce];

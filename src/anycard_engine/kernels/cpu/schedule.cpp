@@ -30,6 +30,7 @@ struct Pass {
   std::span<const Token> tokens;
   int64_t blocks_at;   // In the scratch memory.
   bool prepares;       // False if an earlier pass has the same blocks.
+  bool is_read_once;   // Whether to tell the caches so.
   int64_t first_unit;  // A unit is the kernel's rows, for all the pass's tokens.
 
   EvenSplit tiles() const { return {std::ssize(tokens), ceil_div(tokens.size(), kernel.tokens)}; }
@@ -64,7 +65,8 @@ struct Plan {
       for (int64_t part = 0; part < split.parts; ++part) {
         const int64_t at = prepares ? scratch_bytes : passes.end()[-split.parts].blocks_at;
         const auto tokens = product.tokens.subspan(split.first(part), split.size(part));
-        passes.push_back({matrix, kernel, tokens, at, prepares, units});
+        const bool once = path.hints_single_reads && std::ssize(tokens) <= kernel.tokens;
+        passes.push_back({matrix, kernel, tokens, at, prepares, once, units});
         if (prepares) scratch_bytes += ceil_div(tokens.size() * token_bytes, kLine) * kLine;
         units += ceil_div(matrix.rows, kernel.rows);
       }
@@ -115,28 +117,44 @@ void scale_rows(float* totals, const float* scales, int rows) {
   }
 }
 
+// The weights of one unit.
+struct Rows {
+  const Matrix* matrix = nullptr;
+  int64_t first = 0, count = 0;
+
+  const char* words(Float type) const { return matrix->words + first * matrix->row_bytes(type); }
+  int64_t bytes(Float type) const { return count * matrix->row_bytes(type); }
+};
+
+// None where the rows are listed, and so do not lie together.
+Rows rows_of(const Pass& pass, int64_t unit) {
+  if (pass.matrix.row_list) return {};
+  return {&pass.matrix, (unit - pass.first_unit) * pass.kernel.rows, pass.kernel.rows};
+}
+
 // Fetches the next unit's weights at an even pace, so that memory and arithmetic overlap.
-void run_unit(const Pass& pass, int64_t unit, Float type, const char* scratch) {
+void run_unit(const Pass& pass, int64_t unit, const Rows& next, Float type, const char* scratch) {
   const Matrix& matrix = pass.matrix;
   const int rows = pass.kernel.rows;
-  const int64_t row = (unit - pass.first_unit) * rows, unit_bytes = rows * matrix.row_bytes(type);
+  const int64_t row = (unit - pass.first_unit) * rows, next_bytes = next.matrix ? next.bytes(type) : 0;
+  const int64_t first_byte = (matrix.first_output + row) * size_of(type);
   const EvenSplit tiles = pass.tiles();
-  const bool has_next = row + rows < matrix.rows;
-  const char* const next = matrix.words + (row + rows) * matrix.row_bytes(type);
-  const int64_t pace = ceil_div(unit_bytes, kLine * matrix.blocks() * tiles.parts);
-  if (has_next && matrix.scales && matrix.encoding <= Encoding::fp8) {
-    fetch_groups(matrix, type, row + rows, rows);
+  const int64_t pace = ceil_div(next_bytes, kLine * matrix.blocks() * tiles.parts);
+  if (next.matrix && next.matrix->scales && next.matrix->encoding <= Encoding::fp8) {
+    fetch_groups(*next.matrix, type, next.first, next.count);
   }
   alignas(kLine) float totals[kMostTokens * kMostRows];
   for (int64_t tile = 0; tile < tiles.parts; ++tile) {
     const int64_t first = tiles.first(tile), fetched = tile * pace * kLine * matrix.blocks();
-    const int count = tiles.size(tile), lines = has_next && fetched < unit_bytes ? pace : 0;
+    const int count = tiles.size(tile), lines = fetched < next_bytes ? pace : 0;
     const char* blocks = scratch + pass.blocks_at + first * pass.token_bytes();
-    pass.kernel.multiply({matrix, type, row, blocks, count, next + fetched, lines, totals});
+    const auto tokens = pass.tokens.subspan(first, count);
+    for (const Token& token : tokens) __builtin_prefetch(token.outputs + first_byte, /*for writing*/ 1);
+    const char* const ahead = lines ? next.words(type) + fetched : nullptr;
+    pass.kernel.multiply({matrix, type, row, blocks, count, ahead, lines, pass.is_read_once, totals});
     for (int t = 0; t < count; ++t) {
       if (matrix.row_scales) scale_rows(totals + t * rows, matrix.row_scales + row, rows);
-      char* outputs = pass.tokens[first + t].outputs + (matrix.first_output + row) * size_of(type);
-      narrow(totals + t * rows, type, std::min<int64_t>(rows, matrix.rows - row), outputs);
+      narrow(totals + t * rows, type, std::min<int64_t>(rows, matrix.rows - row), tokens[t].outputs + first_byte);
     }
   }
 }
@@ -175,13 +193,19 @@ void multiply(const Path& path, Float type, std::span<const Product> products, i
       prepare_tile(*tiles[at].first, tiles[at].second, type, scratch, row, row + plan.widest);
     }
     // Not a barrier: a thread that has lost its core to another process holds no one up.
-    while (tiles_done < std::ssize(tiles)) _mm_pause();
+    // It fetches its first weights while it waits.
+    const Rows first = shares.size(thread) ? rows_of(plan.pass_of(shares.first(thread)), shares.first(thread)) : Rows{};
+    for (int64_t at = 0; tiles_done < std::ssize(tiles); at += kLine) {
+      if (first.matrix && at < first.bytes(type)) _mm_prefetch(first.words(type) + at, _MM_HINT_T1);
+      else _mm_pause();
+    }
     // Its own share first, in order, and then whatever the others have left.
     for (int turn = 0; turn < threads; ++turn) {
       const int share = (thread + turn) % threads;
       for (int64_t taken; (taken = cursors[share].taken++) < shares.size(share);) {
         const int64_t unit = shares.first(share) + taken;
-        run_unit(plan.pass_of(unit), unit, type, scratch);
+        const Rows next = taken + 1 < shares.size(share) ? rows_of(plan.pass_of(unit + 1), unit + 1) : Rows{};
+        run_unit(plan.pass_of(unit), unit, next, type, scratch);
       }
     }
   }

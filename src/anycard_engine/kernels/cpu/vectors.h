@@ -5,6 +5,7 @@
 #include <immintrin.h>
 
 #include <cstring>
+#include <initializer_list>
 
 #include "kernel.h"
 
@@ -56,6 +57,11 @@ struct Bits256 {
     part += _mm_movehl_ps(part, part);
     return part[0] + part[1];
   }
+  INLINE float highest(Floats all) {
+    __m128 part = _mm_max_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps(all, 1));
+    part = _mm_max_ps(part, _mm_movehl_ps(part, part));
+    return part[0] > part[1] ? part[0] : part[1];
+  }
 };
 
 #ifdef __AVX512F__
@@ -99,6 +105,7 @@ struct Bits512 {
     return Floats(Words(_mm512_cvtepu16_epi32(halves)) << 16);
   }
   INLINE float sum(Floats all) { return _mm512_reduce_add_ps(all); }
+  INLINE float highest(Floats all) { return _mm512_reduce_max_ps(all); }
 };
 #endif
 
@@ -120,15 +127,33 @@ INLINE Bits256::Words to_bfloat16(__m256 values) {
   return values == values ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Bits256::Words{} + 0x7fc0;
 }
 
+// Within 3e-7 of it, for arguments from -87 to 88.
+template <class Width>
+INLINE typename Width::Floats exponential(typename Width::Floats x) {
+  using Floats = typename Width::Floats;
+  // Adding so large a number rounds to an integer, which is then in the float's lowest bits.
+  const Floats anchored = Width::fma(x, Width::all(1.442695041f), Width::all(0x1.8p23f + 127));
+  const Floats twos = anchored - (0x1.8p23f + 127);
+  const Floats rest = x - twos * 0.693359375f + twos * 2.12194440e-4f;  // ln 2, in two parts.
+  Floats series = Width::all(1 / 720.f);
+  UNROLLED for (float term : {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1.f, 1.f}) series = series * rest + term;
+  return series * Floats(typename Width::Words(anchored) << 23);
+}
+
 // Into the second-level cache: the first has too few buffers to keep memory busy.
+// Lines that are read `once` leave the caches first, so the interpreter's own stay there.
 template <int Usual = 0>
-INLINE void fetch(const char*& ahead, int lines) {
-  if (lines == Usual) {
-    UNROLLED for (int line = 0; line < Usual; ++line) _mm_prefetch(ahead + line * kLine, _MM_HINT_T1);
-    ahead += Usual * kLine;
+INLINE void fetch(const char*& ahead, int lines, bool once = false) {
+  if (lines != Usual) {
+    for (int line = 0; line < lines; ++line, ahead += kLine) _mm_prefetch(ahead, _MM_HINT_T1);
     return;
   }
-  for (int line = 0; line < lines; ++line, ahead += kLine) _mm_prefetch(ahead, _MM_HINT_T1);
+  if (once) {
+    UNROLLED for (int line = 0; line < Usual; ++line) _mm_prefetch(ahead + line * kLine, _MM_HINT_NTA);
+  } else {
+    UNROLLED for (int line = 0; line < Usual; ++line) _mm_prefetch(ahead + line * kLine, _MM_HINT_T1);
+  }
+  ahead += Usual * kLine;
 }
 
 }  // namespace

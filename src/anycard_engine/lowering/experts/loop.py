@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
 from anycard.plan.experts import Role
 from anycard_engine.formats.stored_matrix import StoredMatrix
@@ -47,6 +48,17 @@ class LoopedExperts(GeneralExperts):
                 packed.Experts([expert[:-1] for expert in experts]),
                 packed.Experts([expert[-1:] for expert in experts]),
             )
+
+    def apply(
+        self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **others: Any
+    ) -> Tensor:
+        is_swiglu = layer.activation == MoEActivation.SILU and self._activation.clamp_limit is None
+        has_extras = self.moe.has_bias or layer.apply_router_weight_on_input
+        if not (self._packed and is_swiglu) or has_extras:
+            return super().apply(layer, x, topk_weights, topk_ids, **others)
+        if layer.expert_map is not None:
+            topk_ids = torch.where(topk_ids < 0, -1, layer.expert_map[topk_ids])
+        return packed.mixture(*self._packed, x, topk_weights, topk_ids)
 
     def run_pairs(self, layer: Any, x: Tensor, ids: Tensor) -> Tensor:
         if self._packed:

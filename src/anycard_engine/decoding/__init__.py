@@ -1,0 +1,1 @@
+"""A CPU's quick decoding step: its cores, replaying the forward pass, and screening the head."""
