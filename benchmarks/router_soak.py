@@ -163,6 +163,8 @@ def main():
     _, left = psutil.wait_procs(seen | marked(mark), timeout=10)
     results.append((f"After its stop, {len(left)} of {len(seen)} processes are left", not left))
     new = {*SHARED_MEMORY.iterdir(), *temporary.iterdir()} - shared
+    # OpenMP names a file after its process, and one that is still running is not the router's.
+    new -= {file for pid in psutil.pids() for file in SHARED_MEMORY.glob(f"__KMP_*_{pid}_*")}
     results.append(
         (
             f"{len(new)} files are left in {SHARED_MEMORY} and TMPDIR {sorted(map(str, new))[:3]}",
