@@ -18,17 +18,17 @@ from anycard.build import engine
 from anycard.errors import AnycardError, suggest
 from anycard.process import say
 from anycard.serve import signals
-from comparison import checkpoints, results, rounds
+from comparison import checkpoints, llama_build, results, rounds
 from comparison.disturbance import Watch
 from comparison.llama import Llama
-from comparison.measures import DECODE, MEASURES, Contender
+from comparison.measures import DECODE, MEASURES, SHORT, Contender
 from comparison.served import Recipe, Served
-from comparison.shapes import SHAPES
+from comparison.shapes import FAMILIES, SHAPES, SIZES, VOCABULARY
 
 # Enough for one stream. With the default cache, the servers would not fit in memory together.
-SMALL_CACHE = ("--kv-cache-memory-bytes", str(1 << 28))
+SMALL_CACHE = ("--kv-cache-memory-bytes", str(1 << 28), "--max-model-len", "4096")
 RECIPES = {
-    "anycard-q4_k_m": Recipe(checkpoints.Q4_K_M, MEASURES),
+    "anycard-q4_k_m": Recipe(checkpoints.Q4_K_M, SHORT),
     "anycard": Recipe("4bit", MEASURES),
     "anycard-act-order": Recipe("act-order", (DECODE,), flags=SMALL_CACHE),
     "anycard-nvfp4": Recipe("nvfp4", (DECODE,), flags=SMALL_CACHE),
@@ -38,15 +38,33 @@ RECIPES = {
     # Left alone, it takes most of the memory for its cache, and leaves a core idle.
     "baseline": Recipe(
         "4bit",
-        MEASURES,
+        SHORT,
         baseline=True,
         flags=("--kv-cache-memory-bytes", str(1 << 29)),
         variables={"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"},
     ),
+    "anycard-moe": Recipe("4bit", MEASURES, family="-moe"),
+    "anycard-hybrid": Recipe("4bit", MEASURES, family="-hybrid"),
 }
-# llama.cpp runs two files.
-LLAMAS = {"llama.cpp": checkpoints.gguf, "llama.cpp-q4_k_m": checkpoints.q4_k_m}
-NAMES = (*LLAMAS, *RECIPES)  # In the order of their turns: the two sides of a ratio are near.
+LLAMAS = {
+    **{f"llama.cpp{family}": Recipe("gguf", MEASURES, family=family) for family in FAMILIES},
+    "llama.cpp-q4_k_m": Recipe(checkpoints.Q4_K_M, SHORT),
+}
+# In the order of their turns: the two sides of a ratio are near.
+NAMES = (
+    *("llama.cpp-moe", "anycard-moe", "llama.cpp-hybrid", "anycard-hybrid"),
+    *("llama.cpp-q4_k_m", "anycard-q4_k_m", "llama.cpp"),
+    *(name for name, one in RECIPES.items() if not one.family and one.kind != checkpoints.Q4_K_M),
+)
+# Each library that chooses its instructions at run time has a variable of its own.
+AVX2_VARIABLES = {
+    "ANYCARD_ISA": "avx2",
+    "ANYCARD_CPU_PATH": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+Q4_0_BYTES = 18 / 32
 OURS = "ours"  # For --only: every one of anycard's own servers.
 
 
@@ -65,8 +83,9 @@ def _parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--rounds", type=int, default=3, help="default: %(default)s")
     add("--only", type=_names, default=NAMES, help=f"{OURS}, or some of {','.join(NAMES)}")
-    add("--shape", choices=SHAPES, default="1b", help="tiny only tries the harness out")
+    add("--shape", choices=SIZES, default="1b", help="tiny only tries the harness out")
     add("--server-flags", type=shlex.split, default="", help="for anycard's servers, after a =")
+    add("--avx2", action="store_true", help="hold both engines to AVX2")
     add("--retune", action="store_true", help="search llama.cpp's settings again")
     add("--output", type=Path, default=Path("anycard-comparison.json"), help="default: %(default)s")
     try:
@@ -91,21 +110,18 @@ def _names(text: str) -> list[str]:
 def _compare(args: argparse.Namespace) -> dict[str, Any]:
     logs = cache.root() / "bench-logs"
     logs.mkdir(parents=True, exist_ok=True)
+    if args.avx2:
+        os.environ.update(AVX2_VARIABLES)
     # Everything is built first, so that no start-up time includes a build.
     servers = [_server(name, args, logs) for name in args.only if name in RECIPES]
-    contenders: list[Contender] = []
-    for name in filter(LLAMAS.__contains__, args.only):
-        llama = Llama(name, LLAMAS[name](args.shape), results.cores(), logs / f"{name}.log")
-        for measure in MEASURES:
-            llama.tune(measure, again=args.retune)
-        llama.start()
-        contenders.append(llama)
+    contenders: list[Contender] = [_llama(name, args, logs) for name in args.only if name in LLAMAS]
     rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     bandwidths, watch = [], Watch()
     with ExitStack() as running:
         for server in servers:
             say(f"starting {server.name}")
             contenders.append(running.enter_context(server))
+        contenders.sort(key=lambda one: NAMES.index(one.name))
         for number in range(args.rounds):
             bandwidths.append(watch.undisturbed(_bandwidth))
             for (name, measured), rate in rounds.play(contenders, number, watch).items():
@@ -127,11 +143,31 @@ def _server(name: str, args: argparse.Namespace, logs: Path) -> Served:
     if not recipe.baseline:
         recipe = replace(recipe, flags=(*recipe.flags, *args.server_flags))
     engine.build(baseline=recipe.baseline)
-    if recipe.kind == checkpoints.Q4_K_M:
-        model = checkpoints.q4_k_m(args.shape)
-    else:
-        model = checkpoints.safetensors(args.shape, recipe.kind)
-    return Served(name, recipe, model, logs / f"{name}.log")
+    shape = args.shape + recipe.family
+    server = Served(name, recipe, _model(shape, recipe.kind), logs / f"{name}.log")
+    if not recipe.baseline and recipe.kind != checkpoints.Q4_K_M:
+        # Greedy steps read the head's 8-bit copy, and only a few of its 16-bit rows.
+        server.step_bytes -= VOCABULARY * SHAPES[shape].hidden
+    return server
+
+
+def _llama(name: str, args: argparse.Namespace, logs: Path) -> Llama:
+    recipe, log = LLAMAS[name], logs / f"{name}.log"
+    shape = args.shape + recipe.family
+    llama = Llama(name, _model(shape, recipe.kind), recipe.measures, results.cores(), log)
+    llama.step_bytes -= round(SHAPES[shape].unread_weights * Q4_0_BYTES)
+    for measure in llama.measures:
+        llama.tune(measure, again=args.retune)
+    if args.avx2:
+        llama.instructions = llama_build.AVX2
+    llama.start()
+    return llama
+
+
+def _model(shape: str, kind: str) -> Path:
+    if kind == checkpoints.Q4_K_M:
+        return checkpoints.q4_k_m(shape)
+    return checkpoints.gguf(shape) if kind == "gguf" else checkpoints.safetensors(shape, kind)
 
 
 if __name__ == "__main__":

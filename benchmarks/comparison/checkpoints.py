@@ -55,7 +55,7 @@ def q4_k_m(shape: str) -> Path:
 
 
 def _location(shape: str, kind: str) -> Path:
-    recipe = [(HERE / name).read_text() for name in ("shapes.py", "weights.py")]
+    recipe = [(HERE / name).read_text() for name in ("shapes.py", "weights.py", "gguf_weights.py")]
     return cache.entry(f"bench-{shape}-{kind}", recipe, TOKENIZER)
 
 
@@ -64,7 +64,8 @@ def _write(folder: Path, shape: str, kind: str, *libraries: Path) -> None:
     built = engine.build()
     env = built.environment(os.environ)
     env["PYTHONPATH"] = os.pathsep.join([*map(str, [HERE.parent, *libraries]), env["PYTHONPATH"]])
-    command = [built.python, "-m", "comparison.weights", folder, shape, kind]
+    writer = "gguf_weights" if kind.startswith("gguf") else "weights"
+    command = [built.python, "-m", f"comparison.{writer}", folder, shape, kind]
     run(command, env=env, fix="Check the disk and the memory.")
 
 

@@ -13,23 +13,24 @@ from anycard.errors import AnycardError
 from anycard.process import say
 from comparison import llama_build
 from comparison.disturbance import Watch
-from comparison.measures import BATCH, DECODE, MEASURES, PREFILL, Measure
+from comparison.measures import BATCH, DECODE, LONG, PREFILL, Measure
 
 Settings = dict[str, str]
 # The search starts from the first value of each.
-COMMON = {
-    "flash-attn": ("on", "off"),
-    "repack": ("on", "off"),
+ATTENTION = {"flash-attn": ("on", "off"), "cache-type": ("f16", "q8_0")}
+COMMON = ATTENTION | {"repack": ("on", "off")}
+# These suit a machine and not a measure, so the other measures keep what is best for `decode`.
+MACHINE = {
     "huge-pages": ("on", "off"),
     "load-mode": ("none", "mmap"),
     "threading": tuple(llama_build.THREADINGS),
     "pinned": ("on", "off"),
-    "cache-type": ("f16", "q8_0"),
 }
 CHOICES = {
-    DECODE: COMMON,
+    DECODE: COMMON | MACHINE,
     PREFILL: COMMON | {"ubatch-size": ("512", "256", "128")},
     BATCH: COMMON | {"kv-unified": ("off", "on")},
+    LONG: ATTENTION,
 }
 CLEARLY_SLOWER = 0.8
 SHORTEST_CONTEXT = 256  # llama.cpp pads each stream's cache to this.
@@ -51,22 +52,25 @@ def fastest(choices: Mapping[str, Sequence[str]], rate: Callable[[Settings], flo
 
 
 class Llama:
-    measures: tuple[Measure, ...] = MEASURES
-
-    def __init__(self, name: str, model: Path, cores: Sequence[int], log: Path) -> None:
-        self.name = name
+    def __init__(
+        self, name: str, model: Path, measures: tuple[Measure, ...], cores: Sequence[int], log: Path
+    ) -> None:
+        self.name, self.measures = name, measures
+        self.instructions = ""  # Or `llama_build.AVX2`.
         self.threads: int | None = len(cores)
         self._build, self._model = llama_build.build(), model
-        # With a tied head, a step reads every tensor in the file.
+        # With a tied head, a step of a dense model reads every tensor in the file.
         self.step_bytes = self._model.stat().st_size
         self._cores, self._log = cores, log
         self._chosen: dict[Measure, Settings] = {}
         self._peak_bytes = 0
 
     def tune(self, measure: Measure, again: bool = False) -> None:
-        watch = Watch()
+        """Tune `decode` first."""
+        watch, inherited = Watch(), self._chosen.get(DECODE, {})
 
         def trial(settings: Settings) -> float:
+            settings = inherited | settings
             if settings["flash-attn"] == "off" and settings["cache-type"] != "f16":
                 return 0  # llama.cpp quantizes its cache only under flash attention.
             rate = watch.undisturbed(lambda: self._rate(measure, settings, brief=True))
@@ -84,7 +88,8 @@ class Llama:
         if again and place.exists():
             (place / "best.json").unlink()
             place.rmdir()
-        self._chosen[measure] = json.loads((cache.ensure(place, search) / "best.json").read_text())
+        best = json.loads((cache.ensure(place, search) / "best.json").read_text())
+        self._chosen[measure] = inherited | best
 
     def start(self) -> None:
         """It has no server to start, so this times loading the model and making one token."""
@@ -128,7 +133,11 @@ class Llama:
         env = {"LD_LIBRARY_PATH": str(environments.toolchain() / "lib")}
         if settings["huge-pages"] == "on":
             env["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
-        command = [self._build / settings["threading"] / program, "-m", self._model]
+        command = [
+            self._build / (settings["threading"] + self.instructions) / program,
+            "-m",
+            self._model,
+        ]
         with self._log.open("wb") as log:
             child = subprocess.Popen([*command, *options.split()], env=env, stdout=log, stderr=log)
         try:

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from itertools import product
 from pathlib import Path
 
 from anycard import cache
@@ -13,6 +14,14 @@ from anycard.process import run, say
 PROGRAMS = ("llama-bench", "llama-batched-bench", "llama-quantize")
 # Which is faster depends on the machine, so the CPU backend is built with each.
 THREADINGS = {"openmp": "-DGGML_OPENMP=ON", "pool": "-DGGML_OPENMP=OFF"}
+AVX2 = "-avx2"  # Ends the folder of each copy whose backend is held to AVX2.
+INSTRUCTIONS = {
+    "": ("-DGGML_NATIVE=ON",),
+    AVX2: (
+        "-DGGML_NATIVE=OFF",
+        *(f"-DGGML_{feature}=ON" for feature in ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")),
+    ),
+}
 CMAKE_OPTIONS = (
     "-GNinja",
     "-DCMAKE_BUILD_TYPE=Release",
@@ -23,7 +32,6 @@ CMAKE_OPTIONS = (
     "-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON",
     "-DCMAKE_INSTALL_RPATH=$ORIGIN",
     "-DBUILD_SHARED_LIBS=ON",
-    "-DGGML_NATIVE=ON",
     "-DGGML_CCACHE=OFF",
     *(
         f"-DLLAMA_{part}=OFF"
@@ -46,16 +54,17 @@ def build() -> Path:
         source.extract(archive, work)
         tree, made = work / "vendor/llama.cpp", work / "build"
         shutil.copytree(tree / "gguf-py/gguf", staging / "python/gguf")
-        for number, (threading, option) in enumerate(THREADINGS.items()):
-            _compile(tree, made, option, ("ggml-cpu",) if number else PROGRAMS)
-            shutil.copytree(made / "bin", staging / threading, symlinks=True)
+        for number, (held, threading) in enumerate(product(INSTRUCTIONS, THREADINGS)):
+            options = (*INSTRUCTIONS[held], THREADINGS[threading])
+            _compile(tree, made, options, ("ggml-cpu",) if number else PROGRAMS)
+            shutil.copytree(made / "bin", staging / f"{threading}{held}", symlinks=True)
         shutil.rmtree(work)
 
-    inputs = pinned.llama_cpp_sha256, pinned.toolchain, PROGRAMS, CMAKE_OPTIONS
+    inputs = pinned.llama_cpp_sha256, pinned.toolchain, PROGRAMS, CMAKE_OPTIONS, INSTRUCTIONS
     return cache.ensure(cache.entry("llama-cpp", *inputs, sorted(isa.host_flags())), compile_into)
 
 
-def _compile(tree: Path, made: Path, option: str, targets: tuple[str, ...]) -> None:
+def _compile(tree: Path, made: Path, variant: tuple[str, ...], targets: tuple[str, ...]) -> None:
     tools = environments.toolchain() / "bin"
     # The user's own compiler settings would change the result without changing its key.
     env = dict.fromkeys(("CFLAGS", "CXXFLAGS", "LDFLAGS", "CPATH", "LD_LIBRARY_PATH"), "")
@@ -67,7 +76,7 @@ def _compile(tree: Path, made: Path, option: str, targets: tuple[str, ...]) -> N
             say(f"llama.cpp {step[0]}")
 
     finds_openmp = f'-DCMAKE_EXE_LINKER_FLAGS=-Wl,-rpath-link,"{tools.parent}/lib"'
-    options = [f"-S{tree}", f"-B{made}", *CMAKE_OPTIONS, finds_openmp, option]
+    options = [f"-S{tree}", f"-B{made}", *CMAKE_OPTIONS, finds_openmp, *variant]
     run([tools / "cmake", *options], env=env, fix=fix)
     jobs = f"-j{len(os.sched_getaffinity(0))}"
     run([tools / "ninja", jobs, *targets], cwd=made, env=env, fix=fix, on_line=report)

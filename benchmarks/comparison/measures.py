@@ -15,7 +15,9 @@ class Measure:
 DECODE = Measure("decode", streams=1, prompt_tokens=32, steps=64)
 PREFILL = Measure("prefill", streams=1, prompt_tokens=512, steps=0)
 BATCH = Measure("decode-16", streams=16, prompt_tokens=32, steps=32)
-MEASURES = (DECODE, PREFILL, BATCH)
+LONG = Measure("decode-long", streams=1, prompt_tokens=4096, steps=32)
+SHORT = (DECODE, PREFILL, BATCH)
+MEASURES = (*SHORT, LONG)
 
 
 class Target(NamedTuple):
@@ -26,10 +28,20 @@ class Target(NamedTuple):
     least: float
 
 
+def _against_llama_cpp(family: str, title: str, long: float) -> tuple[Target, ...]:
+    sides = f"anycard{family}", f"llama.cpp{family}"
+    return (
+        Target(f"Decode, one stream{title}", DECODE, *sides, 1.1),
+        Target(f"Prefill, 512 tokens{title}", PREFILL, *sides, 2.5),
+        Target(f"Decode, 16 streams{title}", BATCH, *sides, 2.0),
+        Target(f"Decode after 4,096 tokens{title}", LONG, *sides, long),
+    )
+
+
 TARGETS = (
-    Target("Decode, one stream", DECODE, "anycard", "llama.cpp", 1.0),
-    Target("Prefill, 512 tokens", PREFILL, "anycard", "llama.cpp", 1.5),
-    Target("Decode, 16 streams", BATCH, "anycard", "llama.cpp", 1.5),
+    *_against_llama_cpp("", "", long=1.5),
+    *_against_llama_cpp("-moe", ", MoE", long=1.5),
+    *_against_llama_cpp("-hybrid", ", hybrid", long=1.2),
     Target("8-bit decode", DECODE, "anycard-8bit", "anycard", 0.5),
     Target("Act-order decode", DECODE, "anycard-act-order", "anycard", 0.9),
     Target("NVFP4 decode", DECODE, "anycard-nvfp4", "anycard", 0.85),

@@ -47,8 +47,12 @@ def build(
         "disturbed_runs": disturbed_runs,
         "measures": list(map(asdict, MEASURES)),
         "contenders": {c.name: _entry(c, rates[c.name], bandwidth["median"]) for c in contenders},
-        "targets": [judge(t, rates) for t in TARGETS if {t.ours, t.theirs} <= rates.keys()],
+        "targets": [judge(target, rates) for target in TARGETS if _was_timed(target, rates)],
     }
+
+
+def _was_timed(target: Target, rates: Rates) -> bool:
+    return all(target.measure.name in rates.get(name, {}) for name in (target.ours, target.theirs))
 
 
 def _entry(one: Contender, rates: Mapping[str, Sequence[float]], gb_per_s: float) -> dict[str, Any]:

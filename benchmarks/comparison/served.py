@@ -22,7 +22,7 @@ from anycard.hardware import machine
 from anycard.serve import signals
 from anycard.serve.supervisor.engine_process import PR_SET_PDEATHSIG
 from anycard.serve.supervisor.restarts import STOP_S
-from comparison.measures import Measure
+from comparison.measures import LONG, Measure
 
 HOST = "127.0.0.1"
 LONGEST_START_S = 900
@@ -35,6 +35,7 @@ class Recipe:
     kind: str  # Of checkpoint.
     measures: tuple[Measure, ...]
     baseline: bool = False
+    family: str = ""  # Of model.
     flags: tuple[str, ...] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
 
@@ -69,7 +70,8 @@ class Served:
             with self.turn():
                 self.start_s = time.perf_counter() - started
                 for measure in self.measures:  # Kernels allocate or compile for each new size.
-                    self._load.wave(measure.streams, measure.prompt_tokens, 3)
+                    if measure != LONG:  # Its steps are those of `decode`, and its prompt is slow.
+                        self._load.wave(measure.streams, measure.prompt_tokens, 8)
         except BaseException:
             self.__exit__()
             raise

@@ -1,4 +1,4 @@
-"""Writes checkpoints with seeded random weights. It runs in the engine's Python."""
+"""Writes safetensors checkpoints with seeded random weights. It runs in the engine's Python."""
 
 import json
 import sys
@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 
 from anycard.checkpoint.encodings import E2M1
-from comparison.shapes import GROUP, LONGEST, NORM_EPSILON, ROPE_BASE, SHAPES, VOCABULARY, Shape
+from comparison import shapes
+from comparison.shapes import GROUP, SHAPES, VOCABULARY, Shape
 
 SEED = 0
 EMBEDDING_SPREAD = 0.02
-GGUF_BLOCK = 32
-GGUF_NAMES = {"q": "attn_q", "k": "attn_k", "v": "attn_v", "o": "attn_output"}
-GGUF_NAMES |= {"gate": "ffn_gate", "up": "ffn_up", "down": "ffn_down"}
 # For each float encoding: compressed-tensors' format, and how it describes the weights.
 FLOAT_FORMATS = {
     "nvfp4": (
@@ -62,7 +60,7 @@ def write_gptq(folder: Path, shape: Shape, bits: int, act_order: bool) -> None:
         }
 
     settings = {"bits": bits, "group_size": GROUP, "sym": True, "desc_act": act_order}
-    _write_llama(folder, shape, matrix, {"quant_method": "gptq", **settings})
+    _write_model(folder, shape, matrix, {"quant_method": "gptq", **settings})
 
 
 def write_floats(folder: Path, shape: Shape, encoding: str) -> None:
@@ -95,34 +93,65 @@ def write_floats(folder: Path, shape: Shape, encoding: str) -> None:
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
         "ignore": ["lm_head"],
     }
-    _write_llama(folder, shape, matrix, quantization)
+    _write_model(folder, shape, matrix, quantization)
 
 
-def _write_llama(folder: Path, shape: Shape, matrix: MatrixMaker, quantization: object) -> None:
+def _write_model(folder: Path, shape: Shape, matrix: MatrixMaker, quantization: object) -> None:
     import torch
     from safetensors.torch import save_file
 
     rng = np.random.default_rng(SEED)
     table = rng.standard_normal((VOCABULARY, shape.hidden), np.float32) * EMBEDDING_SPREAD
-    tensors = {"model.embed_tokens.weight": torch.from_numpy(table).bfloat16()}
-    norms = ["model.norm"]
+    plain = {"model.embed_tokens.weight": table, "model.norm.weight": _neutral(shape, shape.hidden)}
+    tensors = {}
+    mlps = [f"mlp.experts.{expert}" for expert in range(shape.experts)] or ["mlp"]
     for layer in range(shape.layers):
         stem = f"model.layers.{layer}"
-        norms += [f"{stem}.input_layernorm", f"{stem}.post_attention_layernorm"]
-        for columns, readers in shape.linears():
+        plain |= {f"{stem}.{name}": one for name, one in unquantized(rng, shape, layer).items()}
+        inputs = [*shape.attention(layer), *(one for m in mlps for one in shape.feed_forward(m))]
+        for columns, readers in inputs:
             # The order comes from the input's statistics, so its readers share one.
             order = rng.permutation(columns)
             for name, rows in readers.items():
-                block = "self_attn" if name in ("q", "k", "v", "o") else "mlp"
                 for part, values in matrix(rng, rows, columns, order).items():
-                    tensors[f"{stem}.{block}.{name}_proj.{part}"] = torch.as_tensor(values)
-    tensors |= {f"{norm}.weight": torch.ones(shape.hidden).bfloat16() for norm in norms}
+                    tensors[f"{stem}.{name}.{part}"] = torch.as_tensor(values)
+    tensors |= {name: torch.from_numpy(values).bfloat16() for name, values in plain.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(_config(shape, quantization), indent=2))
 
 
+def _neutral(shape: Shape, width: int) -> np.ndarray:
+    """The weights of a norm that scales by one. Qwen3.5 stores them less one."""
+    return np.full(width, 0 if shape.linear_heads else 1, np.float32)
+
+
+def unquantized(rng: np.random.Generator, shape: Shape, layer: int) -> dict[str, np.ndarray]:
+    """The tensors of a layer that quantizers leave in 16 bits."""
+
+    def normal(*sizes: int) -> np.ndarray:
+        return rng.standard_normal(sizes, np.float32) * sizes[-1] ** -0.5
+
+    norms = ("input_layernorm", "post_attention_layernorm")
+    found = {f"{norm}.weight": _neutral(shape, shape.hidden) for norm in norms}
+    if shape.experts:
+        found["mlp.gate.weight"] = normal(shape.experts, shape.hidden)
+    if shape.is_linear(layer):
+        heads = shape.linear_heads
+        found |= {
+            "linear_attn.in_proj_a.weight": normal(heads, shape.hidden),
+            "linear_attn.in_proj_b.weight": normal(heads, shape.hidden),
+            "linear_attn.conv1d.weight": normal(3 * shape.linear_width, 1, shapes.CONVOLUTION),
+            "linear_attn.A_log": np.full(heads, -2, np.float32),
+            "linear_attn.dt_bias": np.zeros(heads, np.float32),
+            "linear_attn.norm.weight": np.ones(shapes.LINEAR_HEAD_SIZE, np.float32),
+        }
+    elif shape.experts or shape.linear_heads:
+        found |= {f"self_attn.{of}_norm.weight": _neutral(shape, shape.head_size) for of in "qk"}
+    return found
+
+
 def _config(shape: Shape, quantization: object) -> dict[str, object]:
-    return {
+    config: dict[str, object] = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "dtype": "bfloat16",
@@ -131,85 +160,52 @@ def _config(shape: Shape, quantization: object) -> dict[str, object]:
         "intermediate_size": shape.mlp,
         "num_attention_heads": shape.heads,
         "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_size,
         "hidden_act": "silu",
         "vocab_size": VOCABULARY,
         "tie_word_embeddings": True,
-        "max_position_embeddings": LONGEST,
-        "rope_theta": ROPE_BASE,
-        "rms_norm_eps": NORM_EPSILON,
+        "max_position_embeddings": shapes.LONGEST,
+        "rope_theta": shapes.ROPE_BASE,
+        "rms_norm_eps": shapes.NORM_EPSILON,
         "bos_token_id": 1,
         "eos_token_id": 2,
         "quantization_config": quantization,
     }
-
-
-def write_gguf(folder: Path, shape: Shape, is_quantized: bool = True) -> None:
-    """Q4_0 with a tied Q8_0 head, or else float16 for llama.cpp's quantizer to work on.
-
-    llama.cpp's benchmarks feed token ids, so the tokenizer is there only if `folder` holds one.
-    """
-    import gguf
-
-    rng = np.random.default_rng(SEED)
-    writer = gguf.GGUFWriter(folder / "model.gguf", "llama")
-    writer.add_file_type(gguf.LlamaFileType["MOSTLY_Q4_0" if is_quantized else "MOSTLY_F16"])
-    writer.add_block_count(shape.layers)
-    writer.add_embedding_length(shape.hidden)
-    writer.add_feed_forward_length(shape.mlp)
-    writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_context_length(LONGEST)
-    writer.add_rope_freq_base(ROPE_BASE)
-    writer.add_layer_norm_rms_eps(NORM_EPSILON)
-    writer.add_vocab_size(VOCABULARY)
-    _add_tokenizer(writer, folder / "tokenizer.json")
-
-    def add_matrix(name: str, rows: int, columns: int, bits: int, spread: float) -> None:
-        if not is_quantized:
-            weights = rng.standard_normal((rows, columns), np.float32) * spread
-            writer.add_tensor(f"{name}.weight", weights.astype(np.float16))
-            return
-        blocks = rows * columns // GGUF_BLOCK
-        codes = random_codes(rng, rows * columns, bits)
-        if bits == 8:
-            codes ^= 0x80  # Q8_0's codes are signed.
-        scales = random_scales(rng, blocks, bits, spread).view(np.uint8)
-        data = np.hstack([scales.reshape(blocks, -1), codes.reshape(blocks, -1)])
-        kind = gguf.GGMLQuantizationType[f"Q{bits}_0"]
-        writer.add_tensor(f"{name}.weight", data.reshape(rows, -1), raw_dtype=kind)
-
-    ones = np.ones(shape.hidden, np.float32)
-    add_matrix("token_embd", VOCABULARY, shape.hidden, 8, EMBEDDING_SPREAD)
-    writer.add_tensor("output_norm.weight", ones)
-    for layer in range(shape.layers):
-        writer.add_tensor(f"blk.{layer}.attn_norm.weight", ones)
-        writer.add_tensor(f"blk.{layer}.ffn_norm.weight", ones)
-        for columns, readers in shape.linears():
-            for name, rows in readers.items():
-                add_matrix(f"blk.{layer}.{GGUF_NAMES[name]}", rows, columns, 4, columns**-0.5)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def _add_tokenizer(writer: Any, file: Path) -> None:
-    if not file.exists():
-        writer.add_tokenizer_model("none")
-        return
-    model = json.loads(file.read_bytes())["model"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(model["vocab"], key=model["vocab"].get))
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in model["merges"]])
-    writer.add_bos_token_id(1)
-    writer.add_eos_token_id(2)
+    if shape.experts:
+        config |= {
+            "architectures": ["Qwen3MoeForCausalLM"],
+            "model_type": "qwen3_moe",
+            "num_experts": shape.experts,
+            "num_experts_per_tok": shape.chosen,
+            "moe_intermediate_size": shape.mlp,
+            "norm_topk_prob": True,
+        }
+    if shape.linear_heads:
+        kinds = ("full_attention", "linear_attention")
+        config |= {
+            "architectures": ["Qwen3_5ForCausalLM"],
+            "model_type": "qwen3_5_text",
+            "layer_types": [kinds[shape.is_linear(layer)] for layer in range(shape.layers)],
+            "linear_num_key_heads": shape.linear_heads,
+            "linear_num_value_heads": shape.linear_heads,
+            "linear_key_head_dim": shapes.LINEAR_HEAD_SIZE,
+            "linear_value_head_dim": shapes.LINEAR_HEAD_SIZE,
+            "linear_conv_kernel_dim": shapes.CONVOLUTION,
+            "attn_output_gate": True,
+            "mamba_ssm_dtype": "float32",
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": config.pop("rope_theta"),
+                "partial_rotary_factor": shape.rotary_size / shape.head_size,
+                "mrope_section": shape.mrope_sections,
+                "mrope_interleaved": True,
+            },
+        }
+    return config
 
 
 def main(folder: str, shape: str, kind: str) -> None:
-    if kind.startswith("gguf"):
-        write_gguf(Path(folder), SHAPES[shape], is_quantized=kind == "gguf")
-    elif kind in FLOAT_FORMATS:
+    if kind in FLOAT_FORMATS:
         write_floats(Path(folder), SHAPES[shape], kind)
     else:
         write_gptq(Path(folder), SHAPES[shape], 8 if kind == "8bit" else 4, kind == "act-order")

@@ -102,7 +102,7 @@ def test_rounds_interleave_and_alternate():
     contenders = [contender("a"), contender("b", (DECODE,)), contender("c")]
     watch = disturbance.Watch()
     turns = ["".join(name for name, _ in rounds.play(contenders, n, watch)) for n in (0, 1)]
-    assert turns == ["abcacac", "cbacaca"]
+    assert turns == ["abcacacac", "cbacacaca"]
 
 
 @pytest.mark.parametrize(("taken", "rate", "kept"), [([1e6, 0], 1, 0), ([1e6] * 3, 3, 1)])
@@ -116,12 +116,12 @@ def test_a_disturbed_run_is_repeated_and_else_counted(monkeypatch, taken, rate, 
 def test_ratios_are_taken_within_rounds_and_held_to_their_targets():
     rates = {
         "llama.cpp": {"decode": [10, 40, 20], "prefill": [100] * 3, "decode-16": [80] * 3},
-        "anycard": {"decode": [11, 36, 30], "prefill": [140] * 3, "decode-16": [120] * 3},
+        "anycard": {"decode": [11, 36, 30], "prefill": [140] * 3, "decode-16": [160] * 3},
     }
     contenders = [contender("llama.cpp"), contender("anycard", threads=1)]
     report = results.build("1b", contenders, rates, [40, 50, 20], disturbed_runs=0)
     judged = [(target["ratio"]["median"], target["met"]) for target in report["targets"]]
-    assert judged == [(1.1, True), (1.4, False), (1.5, True)]
+    assert judged == [(1.1, True), (1.4, False), (2.0, True)]
     assert report["contenders"]["anycard"]["bandwidth_share"] == pytest.approx(30 * 0.5 / 40)
     table = results.summary(report)
     assert "30.0 (11.0-36.0)" in table and "1.10 (0.90-1.50)" in table
@@ -131,13 +131,26 @@ def test_ratios_are_taken_within_rounds_and_held_to_their_targets():
 def test_each_encoding_is_held_to_the_integers_of_its_width():
     speeds = {"": 100, "-8bit": 50, "-nvfp4": 84, "-mxfp4": 90, "-fp8": 45, "-act-order": 100}
     rates = {f"anycard{kind}": {"decode": [speed]} for kind, speed in speeds.items()}
-    rates["anycard-q4_k_m"] = {"decode": [86]}
+    rates |= {f"anycard-{kind}": {"decode": [86]} for kind in ("q4_k_m", "moe", "hybrid")}
     assert set(command_line._names("ours")) == rates.keys()
     report = results.build("1b", list(map(contender, rates)), rates, [40], disturbed_runs=0)
     judged = {t["name"]: (t["ratio"]["median"], t["met"]) for t in report["targets"]}
     assert judged["Q4_K_M decode"] == (0.86, True)
     assert judged["NVFP4 decode"] == (0.84, False)
     assert judged["MXFP4 decode"] == judged["FP8 decode"] == (0.9, True)
+
+
+def test_each_shape_is_held_to_llama_cpp_on_the_same_shape():
+    rates = {}
+    for speed, family in enumerate(("", "-moe", "-hybrid"), 1):
+        rates[f"llama.cpp{family}"] = {measure.name: [10 * speed] for measure in MEASURES}
+        rates[f"anycard{family}"] = {measure.name: [13 * speed] for measure in MEASURES}
+    assert rates.keys() <= set(command_line.NAMES) == {*command_line.RECIPES, *command_line.LLAMAS}
+    targets = results.build("1b", list(map(contender, rates)), rates, [40], 0)["targets"]
+    assert [target["ratio"]["median"] for target in targets] == [1.3] * 12
+    assert [t["ours"] for t in targets if t["measure"] == "decode-long" and t["met"]] == [
+        "anycard-hybrid"
+    ]
 
 
 def test_the_search_finds_the_fastest_settings_while_the_machine_slows_down():
