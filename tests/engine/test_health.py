@@ -107,7 +107,7 @@ def test_an_engine_whose_output_turns_to_nan_is_ended(engine, monkeypatch):
     async def answer(_engine):
         return [-1.5, float("nan") if "numbers" in engine.failing else -0.5]
 
-    monkeypatch.setattr(first_answer, "_answer", answer)
+    monkeypatch.setattr(first_answer, "answer", answer)
     monkeypatch.setattr(probe, "FORWARD_PASS_EVERY_S", 0)
     assert watch(engine)
     engine.calls.clear()

@@ -71,6 +71,12 @@ def parents():
     return [one for one in children if "anycard_engine.launch.parent" in one.cmdline()]
 
 
+@pytest.fixture(autouse=True, scope="module")
+def without_an_earlier_tests_choice():
+    """vLLM writes this as soon as a test builds a config, and it would pass for the user's."""
+    os.environ.pop("VLLM_WORKER_MULTIPROC_METHOD", None)
+
+
 class Driver:
     """Calls a launcher as the router does, from tests that are not asynchronous."""
 

@@ -2,9 +2,11 @@
 
 import os
 import weakref
+from unittest import mock
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -18,6 +20,12 @@ TRACED = [
     Case("gptq", layout=Layout(bits=3, group=48, symmetric=False, act_order=True), head=True),
     Case("gptq", "moe", Layout(group=16, act_order=True), ((r"experts\.1\.", None),)),
 ]
+
+
+def without_launches():
+    from triton.runtime.interpreter import InterpretedFunction
+
+    return mock.patch.object(InterpretedFunction, "run")
 
 
 def trace(folder, case):
@@ -42,6 +50,12 @@ def trace(folder, case):
         else:
             x = torch.randn(3, layer.input_size).half()
             run, inputs = layer.quant_method.apply, (layer, x, layer.bias)
+        if type(layer.quant_method).__name__ == "PortableExperts":
+            # vLLM hides experts from Dynamo, but a CUDA graph still captures them.
+            with FakeTensorMode(allow_non_fake_inputs=True) as fake, without_launches():
+                assert run(*map(fake.from_tensor, inputs)).shape == (3, 256)
+            graphs.append(None)
+            continue
         torch._dynamo.reset()
         with torch.no_grad():
             compiled = torch.compile(run, fullgraph=True, dynamic=True, backend=keep)

@@ -15,6 +15,8 @@ ROOT = Path(__file__).parents[2]
 ANYCARD = ROOT / "scripts/anycard"
 # Set for the engine's Python, in which some tests run; the host tool has its own.
 ENGINE_ONLY = ("LD_PRELOAD", "PYTHONPATH", "ANYCARD_HIDDEN_CPU_FEATURES")
+# vLLM writes this one as soon as a test builds a config, and a server would take it for the user's.
+ENGINE_ONLY += ("VLLM_WORKER_MULTIPROC_METHOD",)
 
 
 def user_env(**extra):

@@ -13,7 +13,7 @@ import requests
 
 from anycard import cache
 from support import llama_cpp
-from support.servers import ANYCARD, ROOT, free_port, serving, user_env
+from support.servers import ANYCARD, free_port, serving, user_env
 
 MODELS = (
     "ibm-granite/granite-4.0-350m",
@@ -75,19 +75,6 @@ def test_it_passes_the_smoke_test(up):
     assert int(re.search(r"(\d+) passed", up.said)[1]) >= 8 and not re.search(
         r"[1-9]\d* failed", up.said
     )
-
-
-def test_it_passes_the_deep_smoke_test(up):
-    context = "4096" if THOROUGH else "1024"
-    command = [ROOT / "scripts/smoke.sh", up.url, "--deep", "--max-context", context]
-    # `up` has just run the other checks.
-    command += ["-k", "whole or streamed or result or cached or context"]
-    done = subprocess.run(command, env=user_env(), capture_output=True, text=True)
-    print(done.stdout)
-    assert done.returncode == 0, done.stdout + done.stderr
-    if "granite" in up.file.name:  # It knows tools, so nothing may be skipped.
-        assert done.stdout.splitlines()[-1].startswith("8 passed in")
-        assert done.stdout.count("tokens from the cache") == 2
 
 
 def test_its_tokens_are_llama_cpps(up):

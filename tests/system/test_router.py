@@ -15,7 +15,7 @@ import requests
 import yaml
 
 from support.containers import output
-from support.servers import ANYCARD, engine_socket, free_port, serving, user_env
+from support.servers import ANYCARD, ROOT, engine_socket, free_port, serving, user_env
 
 KEY = "a-key-for-this-test"
 GRANITE, SMALL = "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -77,6 +77,25 @@ def test_openais_client_calls_a_tool(url, model):
         "get_weather",
         {"city": "Boston"},
     )
+
+
+def test_a_model_that_knows_tools_passes_the_deep_smoke_test(url, env):
+    """It is in 16 bits. At Q4_K_M this small model repeats `<tool_call>`, in llama.cpp too."""
+    context = "4096" if THOROUGH else "1024"
+    command = [
+        ROOT / "scripts/smoke.sh",
+        url,
+        "--model",
+        GRANITE,
+        "--deep",
+        "--max-context",
+        context,
+    ]
+    command += ["-k", "whole or streamed or result or cached or context"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.splitlines()[-1].startswith("8 passed in")
+    assert done.stdout.count("tokens from the cache") == 2
 
 
 @pytest.mark.parametrize("model", CHATTING)
