@@ -148,6 +148,8 @@ def test_ollamas_client_calls_a_tool_and_uses_its_result(ollamas, model):
     streamed = [call for part in stream for call in part.message.tool_calls or ()]
     for [call] in (whole.tool_calls, streamed):
         assert (call.function.name, call.function.arguments) == ("get_weather", {"city": "Boston"})
+    if model != GRANITE:
+        return  # SmolLM3's template leaves earlier calls out, so it would call the tool again.
     result = {"role": "tool", "tool_name": "get_weather", "content": RESULT}
     after = ollamas.chat(model, [*WEATHER, whole, result], tools=TOOLS, options=options)
     assert "17" in after.message.content
