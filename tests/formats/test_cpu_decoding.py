@@ -98,8 +98,10 @@ def result(name):
 def test_replay_changes_no_bit(name):
     replayed, plain = result(name)["replay"]
     assert replayed == plain
-    # Of 23 decoding steps in three sizes, the first two of each size are recorded.
-    assert result(name)["replays"] >= 15
+    if name == "gemma4_moe":  # Its router reads a tensor's values, so it must not be replayed.
+        assert result(name)["replays"] == 0
+    else:  # Of 23 decoding steps in three sizes, the first two of each size are recorded.
+        assert result(name)["replays"] >= 15
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
