@@ -75,9 +75,6 @@ class Recording:
         output: Tensor | None = self._tape.replay(inputs)
         return output
 
-    def calls(self) -> list[str]:
-        return str(self._tape.describe()).splitlines()[:-1]
-
     def is_like(self, other: "Recording") -> bool:
         same_reads = (self._inputs, self._guards) == (other._inputs, other._guards)
         return same_reads and self._tape.describe() == other._tape.describe()

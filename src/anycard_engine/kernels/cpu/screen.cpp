@@ -23,9 +23,7 @@ __m256 magnitude(__m256 values) { return __m256(Bits256::Ints(values) & INT32_MA
 float largest_magnitude(const float* values, int64_t count) {
   __m256 most{};
   for (int64_t at = 0; at < count; at += 8) most = _mm256_max_ps(most, magnitude(load<__m256>(values + at)));
-  float largest = 0;
-  for (int lane = 0; lane < 8; ++lane) largest = std::max(largest, most[lane]);
-  return largest;
+  return Bits256::highest(most);
 }
 
 // The copy's words and scales in panels, and for each row the factors of |x| and of |x − y|.
@@ -172,8 +170,7 @@ bool exact_rows_lead(const Tensor& scores, const Tensor& exact, at::IntArrayRef 
       most = _mm256_max_ps(most, some);
       has_nan |= some != some;
     }
-    float highest = -INFINITY;
-    for (int lane = 0; lane < 8; ++lane) highest = std::max(highest, most[lane]);
+    const float highest = Bits256::highest(most);
     const int64_t above = std::ranges::count_if(leaders, [&](float one) { return one > highest; });
     if (_mm256_movemask_ps(__m256(has_nan)) || above < (highest == -INFINITY ? 1 : needed[token])) return false;
   }
