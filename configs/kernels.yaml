@@ -286,12 +286,14 @@ experts:
     groups: [32, 64, 128]
     tiles: [[64, 128]]
     moe_backend: marlin
+    maps_experts: true
     implementation: marlin:MarlinExperts
   HummingExperts:
     symmetric_bits: [2, 3, 4, 5, 6, 7, 8]
     asymmetric_bits: [2, 3, 5, 6, 7]  # vLLM does not offer it 8 bits, nor 4 in most groups.
     groups: [32, 64, 128]
     tiles: [[128, 128]]
+    maps_experts: true
     moe_backend: humming
   RDNA3Experts:
     symmetric_bits: [4]
@@ -299,17 +301,20 @@ experts:
     groups: [32, 64, 128]
     tiles: [[32, 32]]
     always_has_zero_points: true
+    maps_experts: true
     implementation: rdna3:RDNA3Experts
   XPUExperts:
     symmetric_bits: [4]  # The kernel has no argument for zero points.
     groups: [32, 64, 128]
     tiles: [[32, 32]]
+    maps_experts: true
   TritonExperts:
     symmetric_bits: [4, 8]
     asymmetric_bits: [4]
     groups: [32, 64, 128]
     tiles: [[32, 32]]
     fallback: *generic
+    maps_experts: true
     moe_backend: triton
 
   # vLLM's fused kernels for FP8 and FP4. Here `vllm_class` is how the name of its class begins.
@@ -320,6 +325,7 @@ experts:
       implementation: fp8:Fp8Experts
     channel_wise: true
     tiles: [[16, 16]]
+    maps_experts: true
     moe_backend: triton
     vllm_class: TritonExperts
   TritonFp8BlockExperts:
@@ -327,6 +333,7 @@ experts:
     square_blocks: true
     groups: [32, 64, 128]
     tiles: [[32, 32]]
+    maps_experts: true
     moe_backend: triton
     vllm_class: TritonExperts
   CutlassFp8Experts:
@@ -341,6 +348,7 @@ experts:
     square_blocks: true
     groups: [128]
     tiles: [[128, 128]]
+    maps_experts: true
     vllm_class: XPUExpertsBlockFp8
   TrtLlmFp8BlockExperts:
     <<: *fp8_experts
@@ -354,6 +362,7 @@ experts:
   MarlinFp8Experts:
     <<: &marlin_experts
       tiles: [[64, 128]]
+      maps_experts: true
       moe_backend: marlin
       vllm_class: MarlinExperts
     encodings: [fp8]
@@ -370,6 +379,7 @@ experts:
     encodings: [mxfp8]
     quantizes_inputs: true
     tiles: [[32, 32]]
+    maps_experts: true
     vllm_class: XPUExpertsMxFp8
     implementation: fp8:MxFp8Experts
   FlashInferNvFp4Experts:
@@ -410,6 +420,7 @@ experts:
   XPUMxFp4Experts:
     <<: *mxfp4_experts
     tiles: [[32, 32]]
+    maps_experts: true
     moe_backend: xpu
     vllm_class: XPUExpertsMxFp4
   # Unless noted, the tiles for gpt-oss are those to which stock vLLM pads it.
@@ -421,6 +432,7 @@ experts:
       needs_bfloat16: true
       implementation: mxfp4:GptOssExperts
     tiles: [[128, 256]]
+    maps_experts: true
     moe_backend: marlin
     vllm_class: MarlinExperts
   OAITritonExperts:
@@ -439,6 +451,7 @@ experts:
   XPUGptOssExperts:
     <<: *gpt_oss
     tiles: [[64, 32]]
+    maps_experts: true
     moe_backend: xpu
     vllm_class: XPUExpertsMxFp4
 
@@ -447,10 +460,18 @@ experts:
     <<: *any_layout
     fallback: *portable
     batch_invariant: true
+    maps_experts: true
     implementation: portable_triton:PortableExperts
   ExpertLoop:
     ours: true
     fallback: run one expert at a time
     uses_linear_kernels: true
     last_resort: true
+    maps_experts: true
     implementation: loop:LoopedExperts
+  # For a GPU's experts that are in the host's RAM. No family lists it: `--host-experts` asks for it.
+  HostExperts:
+    ours: true
+    uses_linear_kernels: true
+    batch_invariant: true
+    implementation: host.pool:HostExperts

@@ -41,6 +41,8 @@ class Kernel:
     last_resort: bool = False  # It needs only torch, and is used on any card where the rest fail.
     uses_linear_kernels: bool = False  # It runs each expert's matrices on the linear kernels.
     batches_experts: bool = False  # A linear kernel that can run all of the experts in one call.
+    # It skips the experts that `expert_map` marks as absent, so it can share a layer with the host.
+    maps_experts: bool = False
     batch_invariant: bool = False  # It follows VLLM_BATCH_INVARIANT. Only ours are marked.
 
     # What it keeps in memory besides the codes and the 16-bit scales.

@@ -51,13 +51,7 @@ def plan(
     8, `widen` allows all to become 8. The engine turns down what cannot run on its card: a plan on
     a fused kernel through `accepts`, and a matrix on a linear kernel through `accepts_linear`.
     """
-    down = next(stored for role, stored in matrices if role == "down")
-    hidden, intermediate = down.rows, down.columns // ranks
-    shards: dict[Role, Shard] = {
-        "gate": Shard(intermediate, 0, hidden),
-        "up": Shard(intermediate, 0, hidden),
-        "down": Shard(hidden, rank * intermediate, (rank + 1) * intermediate),
-    }
+    shards = shards_of(matrices, rank, ranks)
     *fused_kernels, ours = (kernel for kernel in card.experts if not kernel.in_reserve)
     # A kernel that takes the widest codes as they are comes before one that needs them widened.
     widest = max((stored for _, stored in matrices), key=lambda stored: stored.bits)
@@ -75,6 +69,16 @@ def plan(
             one for one in candidates if one.kernel == ours.name or accepts_linear(one)
         )
     return ExpertsPlan(ours, gemms)
+
+
+def shards_of(matrices: Counter[Matrix], rank: int, ranks: int) -> dict[Role, Shard]:
+    down = next(stored for role, stored in matrices if role == "down")
+    hidden, intermediate = down.rows, down.columns // ranks
+    return {
+        "gate": Shard(intermediate, 0, hidden),
+        "up": Shard(intermediate, 0, hidden),
+        "down": Shard(hidden, rank * intermediate, (rank + 1) * intermediate),
+    }
 
 
 def _fused(

@@ -11,7 +11,7 @@ from anycard.checkpoint.formats import registry
 from anycard.checkpoint.headers import Headers, Tensor
 from anycard.checkpoint.module_layouts import ModuleLayouts
 from anycard.checkpoint.weight_layout import WeightLayout, round_up
-from anycard.plan import experts, layer_plans, linear, names, table
+from anycard.plan import experts, host_experts, layer_plans, linear, names, table
 from anycard.plan.card_kernels import CardKernels
 from anycard.plan.model_plan import LayerPlan
 
@@ -50,6 +50,7 @@ class Rank:
     of: int = 1
     kv_heads: int = 0
     expert_parallel: bool = False
+    host_experts: int = 0  # How many of each layer's experts are asked to be in the host's RAM.
 
     def ways(self, axis: names.Axis | None) -> int:
         """The number of different shards that the ranks make of a module."""
@@ -150,9 +151,19 @@ def lower(name: str, layer: Layer, card: CardKernels, rank: Rank) -> Iterator[La
         yield from layer_plans.of_linear(name, linear_plan(name, layer, card, rank), device)
         return
     counts = expert_matrices(layer, rank)
-    if any(stored.quantized for _, stored in counts):
-        split = (0, 1) if rank.expert_parallel else (rank.number, rank.of)
+    if not any(stored.quantized for _, stored in counts):
+        return
+    split = (0, 1) if rank.expert_parallel else (rank.number, rank.of)
+    own = rank.experts(len(layer.experts))
+    moved = host_experts.count(rank.host_experts, len(own), len(layer.experts))
+    on_host = _matrices_of(layer, own[len(own) - moved :])
+    host_plan = host_experts.plan(on_host, *split) if moved and device == "gpu" else None
+    if host_plan:
+        counts, card = counts - on_host, host_experts.card_kernels_beside(card)
+    if counts:
         yield from layer_plans.of_experts(name, experts.plan(counts, card, *split), counts, device)
+    if host_plan:
+        yield from layer_plans.of_experts(name, host_plan, on_host, "cpu")
 
 
 def rows(name: str, layer: Layer, card: CardKernels, rank: Rank) -> Iterator[table.Row]:
@@ -161,8 +172,12 @@ def rows(name: str, layer: Layer, card: CardKernels, rank: Rank) -> Iterator[tab
 
 
 def expert_matrices(layer: Layer, rank: Rank) -> Counter[experts.Matrix]:
+    return _matrices_of(layer, rank.experts(len(layer.experts)))
+
+
+def _matrices_of(layer: Layer, numbers: range) -> Counter[experts.Matrix]:
     counts: Counter[experts.Matrix] = Counter()
-    own = Counter(layer.experts[number] for number in rank.experts(len(layer.experts)))
+    own = Counter(layer.experts[number] for number in numbers)
     for expert, count in own.items():
         counts.update({(names.ROLES[m.leaf], m.stored): count for m in expert if m.stored})
     return counts

@@ -14,6 +14,7 @@ from anycard.plan.rewrites import Rewrite, RewriteKind
 
 Device = Literal["gpu", "cpu"]
 UNKNOWN = "unknown"
+HOST_KERNEL = "HostExperts"  # The `experts_kernel` of experts that a GPU's rank keeps in RAM.
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,11 @@ class LayerPlan:
         """Whether the weights are quantized, and we rewrite them for the kernel."""
         return isinstance(self.layout, WeightLayout) and self.layout.quantized
 
+    @property
+    def is_on_host(self) -> bool:
+        """Whether the weights are in the host's RAM, while the rest of the model is on a card."""
+        return self.experts_kernel == HOST_KERNEL
+
     def has_rewrite(self, *kinds: RewriteKind) -> bool:
         return any(rewrite.kind in kinds for rewrite in self.rewrites)
 
@@ -79,7 +85,13 @@ class ModelPlan:
 
     @property
     def bytes(self) -> int:
-        return sum(layer.bytes + layer.extra_bytes for layer in self.layers) + self.rotary_bytes
+        """What the rank's own device holds."""
+        own = (layer for layer in self.layers if not layer.is_on_host)
+        return sum(layer.bytes + layer.extra_bytes for layer in own) + self.rotary_bytes
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(layer.bytes + layer.extra_bytes for layer in self.layers if layer.is_on_host)
 
     def to_json(self) -> str:
         """Equal plans give equal text in any process, so the text can key a cache."""
