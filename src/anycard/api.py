@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from anycard.check import card_selection, quant_choice, settings, verdict
+from anycard.check import card_selection, quant_split, verdict
 from anycard.check.verdict import QuantFit, Verdict
 from anycard.checkpoint import reader
 from anycard.checkpoint.faults import Unreadable
@@ -66,6 +66,7 @@ __all__ = [
 ]
 
 MAX_RAM_GIB = 65536
+MAX_RAM_GB_PER_S = 10000
 _LOGGER = logging.getLogger("anycard")
 _LOGGER.addHandler(logging.NullHandler())  # Without a handler, logging prints warnings.
 
@@ -78,6 +79,7 @@ def check(
     vllm_args: str | Sequence[str] | Mapping[str, object] = (),
     revision: str | None = None,
     ram_gib: float | None = None,
+    ram_gb_per_s: float | None = None,
     on_note: Callable[[str], None] = _LOGGER.warning,
 ) -> Verdict:
     """Predict whether a model will load and fit, from its config and headers alone.
@@ -94,6 +96,8 @@ def check(
             {"max_model_len": 32768}.
         revision: A branch, tag or commit on the hub.
         ram_gib: The host's memory. The default is this machine's.
+        ram_gb_per_s: Its bandwidth, for the speed limit of a model with experts in RAM. The
+            default is that of a desktop's two channels of DDR4.
         on_note: Receives remarks, such as that no GPU was found. By default they go to the
             logger "anycard".
 
@@ -114,6 +118,7 @@ def check(
         if flagged_revision and not revision:
             revision = str(flagged_revision)
         flags.set_tensor_parallel_size(args, gpus)
+        _check_bandwidth(ram_gb_per_s)
         host_bytes = _host_bytes(ram_gib)
         named = catalog.gpus_named([cards] if isinstance(cards, str) else cards)
         detected = [] if named else card_selection.detected(on_note)
@@ -133,7 +138,12 @@ def check(
 
         ranks = card_selection.for_each_rank(available, args, are_detected=bool(detected))
         judge = partial(
-            verdict.judge, cards=ranks, args=args, as_written=bool(path), host_bytes=host_bytes
+            verdict.judge,
+            cards=ranks,
+            args=args,
+            as_written=bool(path),
+            host_bytes=host_bytes,
+            ram_gb_per_s=ram_gb_per_s,
         )
         try:
             found = _find(name, revision, on_note)
@@ -143,7 +153,7 @@ def check(
                 return judge(reader.of_quant(found, found.only()))
             if path and len(found.quants) > 1:
                 on_note("`anycard serve` and compose need a tag after the profile's model")
-            return quant_choice.best(found, judge, settings.whole(args, "max-model-len")).verdict
+            return quant_split.best(found, lambda one, given: judge(one, args=given), args).verdict
         except Unreadable as error:
             if error.code not in verdict.REFUSAL_CODES:
                 raise
@@ -310,6 +320,14 @@ def _host_bytes(ram_gib: float | None) -> int | None:
             "Give the host's memory, as in 64.",
         )
     return int(ram_gib * (1 << 30))
+
+
+def _check_bandwidth(gb_per_s: float | None) -> None:
+    if gb_per_s is not None and not 1 <= gb_per_s <= MAX_RAM_GB_PER_S:
+        raise AnycardError(
+            f"--ram-bandwidth is in GB/s, from 1 to {MAX_RAM_GB_PER_S}, and cannot be {gb_per_s:g}",
+            "Give channels x MT/s x 0.008, as in 96 for two channels of DDR5-6000.",
+        )
 
 
 def _checked_target(target: str | None) -> str | None:

@@ -7,6 +7,7 @@ from anycard.check.search import Outcome
 from anycard.check.settings import Args
 from anycard.checkpoint.config import Config
 from anycard.findings import Finding
+from anycard.plan import host_experts
 
 CHOSEN = "settings-chosen"
 CACHE_DTYPE = "kv-cache-dtype"
@@ -14,9 +15,12 @@ KEEP = {
     "tower": "To keep images, with a shorter context, give --no-language-model-only.",
     "images": "To keep large images, with a shorter context, give --mm-processor-kwargs '{}'.",
     "embedding": "To keep it on the card, give --cpu-offload-gb 0.",
+    "experts": "The model does not fit otherwise. To forbid this, give --host-experts 0.",
+    "streaming": "The card has no room for the buffers. A larger card or a smaller model has.",
 }
 # What an FP8 cache can win back, the most valuable first.
 REGAINED = {
+    "experts": "keep every expert on the card",
     "tower": "still take images",
     "embedding": "keep the embedding table on the card",
     "images": "keep images at full size",
@@ -24,12 +28,19 @@ REGAINED = {
 
 
 def advice_on(
-    outcome: Outcome, config: Config, args: Args, settle: Callable[[Args], Outcome]
+    outcome: Outcome,
+    config: Config,
+    args: Args,
+    settle: Callable[[Args], Outcome],
+    split: Callable[[], Outcome | None] = lambda: None,
 ) -> list[Finding]:
-    """`args` are the user's own options, and `settle` searches again with others."""
+    """`args` are the user's own options, and `settle` searches again with others.
+
+    `split` searches again with experts in the host's RAM.
+    """
     if not outcome.context or outcome.is_refused:
         return []
-    found = [_cost(one) for one in outcome.concessions]
+    found = costs_of(outcome)
     wanted = search.aim(config, outcome.settings, outcome.target)
     if outcome.context < min(wanted, search.USEFUL_CONTEXT):
         message = (
@@ -38,17 +49,36 @@ def advice_on(
         )
         fix = "Use a smaller model; `anycard pick` lists those that fit well."
         found.append(Finding("short-context", message, fix, "warning"))
+        if not outcome.is_split and host_experts.OPTION not in args:
+            found += _split_offer(split(), min(wanted, search.USEFUL_CONTEXT))
     loses_detail = any(one.kind in ("images", "tower") for one in outcome.concessions)
     is_wanting = outcome.context < wanted or loses_detail
-    if is_wanting and outcome.settings.text(CACHE_DTYPE) == "auto":
-        found += _fp8_offer(outcome, settle({**args, CACHE_DTYPE: "fp8"}))
+    if (is_wanting or outcome.is_split) and outcome.settings.text(CACHE_DTYPE) == "auto":
+        with_fp8 = settle({**args, CACHE_DTYPE: "fp8"})
+        # A split that reaches the aim would only move a few experts fewer.
+        if outcome.context < wanted or not with_fp8.is_split:
+            found += _fp8_offer(outcome, with_fp8)
     return found
+
+
+def costs_of(outcome: Outcome) -> list[Finding]:
+    return [_cost(one) for one in outcome.concessions]
+
+
+def _split_offer(split: Outcome | None, useful: int) -> list[Finding]:
+    if split is None or split.context < useful:
+        return []
+    message = f"with some experts in the host's RAM it would hold {split.fit.longest:,} tokens"
+    fix = f"To accept slower answers for that, add --host-experts {split.settings.host_experts}."
+    return [Finding("split-offered", message, fix, "note")]
 
 
 def _cost(chosen: concessions.Concession) -> Finding:
     message = f"with {needs.as_words(chosen.options)}, {chosen.cost}"
     fix = KEEP.get(chosen.kind, "This makes room for the context. To overrule it, give a value.")
-    return Finding(CHOSEN, message, fix, "warning" if chosen.kind == "tower" else "note")
+    return Finding(
+        CHOSEN, message, fix, "warning" if chosen.kind in ("tower", "streaming") else "note"
+    )
 
 
 def _fp8_offer(outcome: Outcome, with_fp8: Outcome) -> list[Finding]:

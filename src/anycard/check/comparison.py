@@ -61,6 +61,8 @@ def _remark(result: Verdict | AnycardError) -> str:
     if not result.ok:
         return f"{result.findings[0].message}. {result.findings[0].fix}"
     said = [f"it needs {needs.as_words(result.needs)}"] if result.needs else []
+    if result.is_split:
+        said.append(f"{_size(result.host_bytes)} more of its weights are in the host's RAM")
     codes = {finding.code for finding in result.findings}
     said += [text for code, text in DRAWBACKS.items() if code in codes]
     return "; ".join(said)

@@ -25,7 +25,8 @@ class Concession:
     cost: str
 
 
-KINDS = ("requests", "batches", "images", "embedding", "tower")  # The cheapest comes first.
+# The cheapest comes first. `split_search` makes the last two.
+KINDS = ("requests", "batches", "images", "embedding", "tower", "experts", "streaming")
 
 
 def ladders(study: Analysis, fit: Fit, settings: Settings) -> list[list[Concession]]:

@@ -7,6 +7,7 @@ from anycard.check import (
     attention,
     cache_type,
     draft_rules,
+    expert_split,
     footprint,
     images,
     kv_cache,
@@ -21,6 +22,7 @@ from anycard.check.analysis import Analysis
 from anycard.check.drafter import Drafter
 from anycard.check.kv_cache import Cache
 from anycard.check.memory import GIB, Memory
+from anycard.check.offload import HostMemory
 from anycard.check.settings import Settings
 from anycard.check.weights import RankWeights, stage_layers
 from anycard.checkpoint.config import Config
@@ -43,6 +45,7 @@ class RankFit:
     cache: Cache
     memory: Memory
     longest: int  # The longest context that fits.
+    offloaded: int = 0  # The weights that --cpu-offload-gb moves to the host's RAM.
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Fit:
     findings: Sequence[Finding]
     needs: dict[str, str]  # Options that were not given, and without which vLLM would stop.
     limit: int = 0  # The model's own longest context.
+    host: HostMemory | None = None
 
     @property
     def lacks_memory(self) -> bool:
@@ -80,11 +84,14 @@ def run(study: Analysis, cards: Sequence[catalog.Gpu], settings: Settings, as_wr
     ranks = list(_ranks(study, cards, settings, drafting.drafter))
     needs: dict[str, str] = {}
     fp8_at_load = study.method.at_load and study.method.name in FP8_AT_LOAD
+    loads = [rank.load for rank in ranks]
+    in_ram = sum(load.host_bytes for load in loads)
     findings = [
         *study.findings,
         *rules.of_model(config, settings),
         *rules.of_cards(cards, study.method, settings),
-        *offload.findings(settings, cards[0].arch.target),
+        *expert_split.findings(loads, config, settings, cards[0].arch.target),
+        *offload.findings(settings, cards[0].arch.target, in_ram),
         *images.findings(config, settings),
         *towers.findings(study, settings),
         *attention.findings(inventory, config, study.method, cards, settings),
@@ -97,7 +104,8 @@ def run(study: Analysis, cards: Sequence[catalog.Gpu], settings: Settings, as_wr
     cannot_split = bool(split) and split[0].code == "tp-vs-heads"
     if inventory.entries and not cannot_split:
         findings += _memory_findings(ranks, config, settings, needs, as_written)
-    return Fit(ranks, list(dict.fromkeys(findings)), needs, config.longest)
+    host = offload.host_memory(settings, in_ram)
+    return Fit(ranks, list(dict.fromkeys(findings)), needs, config.longest, host)
 
 
 def _ranks(
@@ -117,10 +125,11 @@ def _ranks(
             number % (settings.tensor_ranks * settings.stages), settings.tensor_ranks
         )
         weights = study.scales.weigh(card.arch, settings, stage, rank, drafter is not None)
-        weights, buffers = lora.with_slots(weights, config, settings, rank), 0
+        buffers = expert_split.staging_bytes(weights, config, settings)
+        weights = lora.with_slots(weights, config, settings, rank)
         if drafter and stage == settings.stages - 1:
             weights = weights.beside(drafter.weigh(config, card.arch, settings, rank))
-            buffers = drafter.input_width * settings.batch_tokens * settings.float_bytes
+            buffers += drafter.input_width * settings.batch_tokens * settings.float_bytes
         request = caches[stage].request_bytes(settings.length or config.longest)
         moved = offload.moved_bytes(
             weights, settings, card.arch.target, study.method.at_load, study.inventory.tied
@@ -129,7 +138,7 @@ def _ranks(
             moved = 0
         usage = memory.spend(card, weights.bytes - moved, request, config, settings, buffers)
         longest = caches[stage].longest(usage.kv_cache, config.longest)
-        yield RankFit(weights, caches[stage], usage, longest if usage.spare > 0 else 0)
+        yield RankFit(weights, caches[stage], usage, longest if usage.spare > 0 else 0, moved)
 
 
 def _kernel_findings(ranks: Sequence[RankFit], fp8_at_load: bool) -> Iterator[Finding]:
@@ -138,7 +147,13 @@ def _kernel_findings(ranks: Sequence[RankFit], fp8_at_load: bool) -> Iterator[Fi
         (rank.memory.card.name, layer): rank.memory.card
         for rank in ranks
         for layer in rank.load.distinct_layers()
+        if not layer.is_on_host
     }
+    # Quantizing to FP8 at load is vLLM's own code, which keeps every expert on the card.
+    if fp8_at_load and any(rank.load.host_bytes for rank in ranks):
+        message = f"{expert_split.FLAG} cannot move experts that are quantized to FP8 at load"
+        fix = "Use --quantization sym_int4, or the model's FP8 release."
+        yield Finding("bad-option", message, fix)
     for (_, layer), card in used.items():
         if isinstance(layer.layout, StockFormat):
             yield not_checked("some layers are in a format that we do not know")

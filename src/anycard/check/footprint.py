@@ -13,10 +13,17 @@ from anycard.checkpoint.module_layouts import FLOATS
 from anycard.checkpoint.weight_layout import WeightLayout, round_up
 from anycard.errors import AnycardError
 from anycard.hardware import catalog, isa
-from anycard.plan import card_kernels, layer_plans, model, names, table
+from anycard.plan import card_kernels, host_experts, layer_plans, model, names, table
 from anycard.plan.gemm import PLAIN_KERNEL
 from anycard.plan.model import Module, Rank
-from anycard.plan.model_plan import Auxiliary, LayerPlan, Layout, StockFormat, Unquantized
+from anycard.plan.model_plan import (
+    HOST_KERNEL,
+    Auxiliary,
+    LayerPlan,
+    Layout,
+    StockFormat,
+    Unquantized,
+)
 
 LayoutAndKernel = tuple[Layout, str | None]
 AUXILIARY: LayoutAndKernel = (Auxiliary(), None)
@@ -70,16 +77,17 @@ class Footprint:
         if entry.leaf in names.TABLES and not is_head:
             lowered = [replace(layer, kernel=EMBEDDING_KERNEL) for layer in lowered]
         yield from lowered
+        moved = self._host_share(entry) if any(layer.is_on_host for layer in lowered) else 0.0
+        host_biases = 0.0
         for module, count in self._modules(entry).items():
             axis = names.axis(f"{entry.name.rpartition('.')[0]}.{module.leaf}")
             if not lowered:
                 kind, size = self._as_stored(entry, module, axis)
                 sizes[kind] += count * size
             elif module.stored and "bias" in module.tensors:
-                width = (
-                    card_kernels.named(str(lowered[0].kernel)).bias_bits // 8 or self.float_bytes
-                )
-                sizes[AUXILIARY] += count * width * self._biases(entry, module.stored, axis)
+                values = count * self._biases(entry, module.stored, axis)
+                sizes[AUXILIARY] += (1 - moved) * values * self._bias_bytes(lowered[0])
+                host_biases += moved * values * self._bias_bytes(lowered[-1])
             matrix = module.stored if lowered else None
             if matrix and module.leaf == "kv_b_proj":  # MLA keeps a 16-bit copy.
                 sizes[AUXILIARY] += matrix.rows * matrix.columns * self.float_bytes // self.rank.of
@@ -88,6 +96,8 @@ class Footprint:
             yield LayerPlan(
                 entry.name, layout, kernel, device, bytes=round(size), stored_bytes=round(size)
             )
+        if size := round(host_biases):
+            yield LayerPlan(entry.name, *AUXILIARY, "cpu", size, size, experts_kernel=HOST_KERNEL)
 
     def rows(self, entry: Entry) -> Iterator[table.Row]:
         """`plan`, in words."""
@@ -98,6 +108,15 @@ class Footprint:
         experts = entry.layer.experts
         own = (module for number in self.rank.experts(len(experts)) for module in experts[number])
         return Counter([*entry.layer.parts, *own])
+
+    def _host_share(self, entry: Entry) -> float:
+        """The share of this rank's experts that is in the host's RAM."""
+        total = len(entry.layer.experts)
+        own = len(self.rank.experts(total))
+        return host_experts.count(self.rank.host_experts, own, total) / own
+
+    def _bias_bytes(self, layer: LayerPlan) -> int:
+        return card_kernels.named(str(layer.kernel)).bias_bits // 8 or self.float_bytes
 
     def _biases(self, entry: Entry, stored: WeightLayout, axis: names.Axis | None) -> int:
         if entry.layer.experts and not stored.biased_expert:

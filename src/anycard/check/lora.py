@@ -74,6 +74,8 @@ def findings(
         message = f"{settings.tensor_ranks} ranks do not divide --max-lora-rank {slots.rank}"
         yield Finding("tp-vs-heads", message, "Drop --fully-sharded-loras.")
     for layer in held.distinct_layers():
+        if layer.is_on_host:
+            continue  # That has a finding of its own.
         if kernel := layer.experts_kernel:
             if card_kernels.named(kernel).ours:
                 message = f"LoRA cannot run on experts that use {kernel}"

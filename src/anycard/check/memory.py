@@ -26,6 +26,7 @@ CPU_PROCESS = 3 * GIB // 2
 FEW_GRAPHS = GIB // 8
 COLLECTIVES = 3 * GIB // 16
 LARGEST_GRAPH = 512
+LARGEST_SPLIT_GRAPH = 64  # With experts in the host's RAM.
 # A step holds logits in 16 bits, in 32, and one more copy for sampling.
 LOGIT_BYTES = 10
 VERIFIED_CHUNK = GIB  # Drafted tokens' logits are widened to 32 bits in chunks of this size.
@@ -60,7 +61,10 @@ def spend(
     settings: Settings,
     buffers: int = 0,
 ) -> Memory:
-    """`request` is the cache that one request of full length needs. `buffers` are a drafter's."""
+    """`request` is the cache that one request of full length needs.
+
+    `buffers` are a drafter's, and those through which experts are streamed from the host.
+    """
     ranks = settings.tensor_ranks * settings.stages
     target = card.arch.target
     total = capacity(card, ranks * settings.replicas, settings.host_bytes)
@@ -101,6 +105,8 @@ def _graphs(settings: Settings) -> int:
     """vLLM captures a graph for every eighth batch size, up to twice a step of decoding."""
     decoded = settings.batch_requests * (1 + settings.draft_tokens)
     largest = min(2 * decoded, settings.batch_tokens, LARGEST_GRAPH)
+    if settings.host_experts:
+        largest = min(largest, LARGEST_SPLIT_GRAPH)
     size = FEW_GRAPHS + (GRAPHS - FEW_GRAPHS) * largest // LARGEST_GRAPH
     return 2 * size if settings.is_on("enable-lora") else size  # With adapters, and without.
 

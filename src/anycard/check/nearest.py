@@ -1,6 +1,6 @@
 """When the answer is no, finds the smallest changes to the options that make it yes."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from anycard.check import fitting, needs
@@ -38,11 +38,13 @@ def search(
     is_plain: bool,
     attempt: Callable[[Cards, Args], Fit],
     reach: int = 0,
+    moved: Mapping[str, str] | None = None,
 ) -> list[Alternative]:
     """The smallest change comes first.
 
     `code` is the reason for the no. `is_plain` says that the checkpoint is not quantized.
     `reach` is the longest context that fits once all is given up that the user left open.
+    `moved` are the options of a split between the cards and the host's RAM, if one fits.
     """
 
     def first_that_fits(candidates: Iterable[tuple[Cards, Changes]]) -> list[Alternative]:
@@ -66,6 +68,8 @@ def search(
             if shorter >= fitting.SHORTEST_USEFUL:
                 combined.append(together | {"max-model-len": str(fitting.rounded(shorter))})
             found += first_that_fits((cards, changes) for changes in combined)
+    if moved and code in fitting.MEMORY_CODES:
+        found += first_that_fits([(cards, needs.as_args(moved))])
     if code in MEMORY_CODES + SPLIT_CODES and settings.replicas == 1:
         if code in SPLIT_CODES:
             found += first_that_fits(_splits(cards, len(cards), settings))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from anycard.check.memory import CONTEXT, CPU_PROCESS, GIB, WORKSPACES, capacity
 from anycard.check.settings import Settings
@@ -12,6 +13,44 @@ from anycard.plan import names
 
 PARAMS = "cpu-offload-params"
 ONLY_TABLES = (names.OFFLOADED_TABLES,)
+# Experts may fill the RAM, and are locked there. This much stays for the system, the API server and
+# the page cache through which the weights load.
+SYSTEM_RESERVE = 4 * GIB
+OTHER_HOST = "For another host, give `anycard check` its memory with --ram GIB."
+
+
+@dataclass(frozen=True)
+class HostMemory:
+    """How the host's RAM is spent, for all ranks together."""
+
+    total: int
+    experts: int
+    offloaded: int  # All that --cpu-offload-gb allows, which may be more than it moves.
+    kv_cache: int
+    reserve: int  # For the engine's processes, and for the system.
+
+    @property
+    def held(self) -> int:
+        return self.experts + self.offloaded + self.kv_cache
+
+    @property
+    def needed(self) -> int:
+        return self.held + self.reserve
+
+    @property
+    def is_short(self) -> bool:
+        return self.held > 0 and self.needed > self.total
+
+
+def host_memory(settings: Settings, experts_bytes: int = 0) -> HostMemory:
+    ranks = settings.tensor_ranks * settings.stages * settings.replicas
+    return HostMemory(
+        total=settings.host_bytes,
+        experts=experts_bytes,
+        offloaded=settings.offloaded_bytes * ranks,
+        kv_cache=settings.offloaded_cache_bytes * settings.replicas,
+        reserve=CPU_PROCESS * ranks + (SYSTEM_RESERVE if experts_bytes else 0),
+    )
 
 
 def moved_bytes(
@@ -38,7 +77,7 @@ def moved_bytes(
             quantized_at_load and place == "decoder" and names.axis(entries[0].name)
         )
         if place in ("decoder", "tower") and not is_quantized_by_vllm:
-            movable += len(entries) * sum(layer.bytes for layer in planned)
+            movable += len(entries) * sum(one.bytes for one in planned if not one.is_on_host)
     return min(movable, settings.offloaded_bytes)
 
 
@@ -68,24 +107,23 @@ def for_tables(tables: list[int]) -> dict[str, str]:
     return {"cpu-offload-gb": str(math.ceil(pinned / GIB)), PARAMS: names.OFFLOADED_TABLES}
 
 
-def findings(settings: Settings, target: str) -> Iterator[Finding]:
-    ranks = settings.tensor_ranks * settings.stages * settings.replicas
-    # The first is counted for each card, and the second for each replica.
-    asked = {
-        "--cpu-offload-gb": settings.offloaded_bytes * ranks,
-        "--kv-offloading-size": settings.offloaded_cache_bytes * settings.replicas,
-    }
-    given = " and ".join(option for option, size in asked.items() if size)
-    if not given:
-        return
-    room = max(settings.host_bytes - CPU_PROCESS * ranks, 0)
+def findings(settings: Settings, target: str, experts_bytes: int = 0) -> Iterator[Finding]:
+    host = host_memory(settings, experts_bytes)
     if target == "cpu" and settings.offloaded_bytes:
         message = "--cpu-offload-gb moves weights from a GPU to RAM, and on a CPU they are in RAM"
         yield Finding("bad-option", message, "Drop it, or name a GPU with --card.")
-    elif sum(asked.values()) > room:
+    elif host.is_short:
+        asked = {
+            "--host-experts": host.experts,
+            "--cpu-offload-gb": host.offloaded,
+            "--kv-offloading-size": host.kv_cache,
+        }
+        given = " and ".join(option for option, size in asked.items() if size)
+        room = max(host.total - host.reserve, 0)
         message = (
-            f"{given} would take {sum(asked.values()) / GIB:.1f} GiB of the host's "
-            f"{settings.host_bytes / GIB:.1f} GiB of RAM, where the engine leaves {room / GIB:.1f}"
+            f"{given} would take {host.held / GIB:.1f} GiB of the host's "
+            f"{host.total / GIB:.1f} GiB of RAM, where the engine leaves {room / GIB:.1f}"
         )
-        fix = "Offload less. For another host, give `anycard check` its memory with --ram GIB."
-        yield Finding("oom", message, fix)
+        if host.experts:
+            message += f". A host with {math.ceil(host.needed / GIB)} GiB would do"
+        yield Finding("oom", message, f"Offload less. {OTHER_HOST}")

@@ -41,6 +41,11 @@ class Outcome:
         return any(not isinstance(error, NotChecked) for error in _errors(self.fit))
 
     @property
+    def is_split(self) -> bool:
+        """Whether some experts are in the host's RAM."""
+        return bool(self.fit.host and self.fit.host.experts)
+
+    @property
     def target(self) -> str:
         return self.fit.seats[0].memory.card.arch.target
 
@@ -50,42 +55,61 @@ def aim(config: Config, settings: Settings, target: str) -> int:
     return settings.length or min(usual, config.longest)
 
 
+class Trials:
+    """Judges one model on its cards with any concessions, and with what vLLM cannot start without."""
+
+    def __init__(self, study: Analysis, cards: Sequence[catalog.Gpu], settings: Settings) -> None:
+        self._study, self._cards, self._settings = study, cards, settings
+        self._required: dict[str, str] = {}
+        self._reasons: list[Finding] = []
+        self.plain = self._run({})
+        while need := _open_need(self.plain):
+            self._required |= need.options
+            words = needs.as_words(need.options)
+            fix = f"`anycard up` adds {words}. Any other launch needs it too."
+            self._reasons.append(Finding(need.code, need.message, fix, "warning"))
+            self.plain = self._run({})
+
+    def conceding(self, steps: Sequence[Concession]) -> Outcome:
+        tried = self._run(concessions.options_of(steps))
+        # Some models need a whole image in one batch, so they cannot have a smaller one.
+        if self.adds_error(tried):
+            steps = [one for one in steps if one.kind != "batches"]
+            tried = self._run(concessions.options_of(steps))
+        return replace(tried, concessions=tuple(steps))
+
+    def adds_error(self, tried: Outcome) -> bool:
+        return _adds_error(tried, self.plain)
+
+    def explained(self, outcome: Outcome) -> Outcome:
+        """With the reason for each option that vLLM cannot start without."""
+        findings = [*outcome.fit.findings, *self._reasons]
+        return replace(outcome, fit=replace(outcome.fit, findings=findings))
+
+    def _run(self, chosen: Mapping[str, str]) -> Outcome:
+        added, given = {**self._required, **chosen}, self._settings
+        changed = read({**given.args, **needs.as_args(added)}, self._cards, given.host_bytes)
+        fit = fitting.run(self._study, self._cards, changed, as_written=False)
+        return Outcome(replace(fit, needs={**added, **fit.needs}), changed)
+
+
 def settle(
     study: Analysis, cards: Sequence[catalog.Gpu], settings: Settings, leanest: bool = False
 ) -> Outcome:
     """Adds what vLLM cannot start without, and then gives up the least that reaches the aim.
 
-    With `leanest`, it gives up all that it may.
+    With `leanest`, it gives up all that it may. It moves no experts: `split_search` does that.
     """
-
-    def run(added: Mapping[str, str]) -> Outcome:
-        changed = read({**settings.args, **needs.as_args(added)}, cards, settings.host_bytes)
-        fit = fitting.run(study, cards, changed, as_written=False)
-        return Outcome(replace(fit, needs={**added, **fit.needs}), changed)
-
-    required: dict[str, str] = {}
-    reasons: list[Finding] = []
-    plain = run(required)
-    while need := _open_need(plain):
-        required |= need.options
-        fix = f"`anycard up` adds {needs.as_words(need.options)}. Any other launch needs it too."
-        reasons.append(Finding(need.code, need.message, fix, "warning"))
-        plain = run(required)
-
-    def conceding(steps: Sequence[Concession]) -> Outcome:
-        tried = run(required | concessions.options_of(steps))
-        # Some models need a whole image in one batch, so they cannot have a smaller one.
-        if _adds_error(tried, plain):
-            steps = [one for one in steps if one.kind != "batches"]
-            tried = run(required | concessions.options_of(steps))
-        return replace(tried, concessions=tuple(steps))
-
-    best, wanted = plain, aim(study.config, settings, plain.target)
+    trials = Trials(study, cards, settings)
+    best = plain = trials.plain
+    wanted = aim(study.config, settings, plain.target)
     if (leanest or plain.context < wanted) and study.inventory.entries and not plain.is_refused:
         ladders = concessions.ladders(study, plain.fit, plain.settings)
-        harshest = [ladder[-1] for ladder in ladders]
-        best = conceding(harshest) if leanest else _least(ladders, conceding, plain, wanted)
-    return replace(best, fit=replace(best.fit, findings=[*best.fit.findings, *reasons]))
+        if leanest:
+            best = trials.conceding([ladder[-1] for ladder in ladders])
+        else:
+            best = least(ladders, trials.conceding, plain, wanted)
+    return trials.explained(best)
 
 
 def _open_need(outcome: Outcome) -> Need | None:
@@ -99,7 +123,7 @@ def _open_need(outcome: Outcome) -> Need | None:
     return None
 
 
-def _least(
+def least(
     ladders: Sequence[Sequence[Concession]],
     conceding: Callable[[Sequence[Concession]], Outcome],
     plain: Outcome,

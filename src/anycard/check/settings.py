@@ -4,11 +4,13 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from anycard.checkpoint import pinned
 from anycard.errors import AnycardError, suggest
-from anycard.hardware import catalog
+from anycard.hardware import catalog, machine
+from anycard.plan import host_experts
 from anycard.profile import flags, options
 
 Args = Mapping[str, options.Value]
@@ -62,6 +64,23 @@ def this_host_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def _usual_host_bytes(card: catalog.Gpu) -> int:
+    """What a card leaves in RAM is locked there, so a container's limit counts in full."""
+    if card.arch.target == "cpu":
+        return this_host_bytes()
+    return machine.within_memory_limit(Path("/"), this_host_bytes())
+
+
+def _count(args: Args, name: str) -> int | None:
+    """An option that vLLM reads as a plain integer, with no auto and no suffix."""
+    if name not in args:
+        return None
+    text = str(args[name]).strip().replace("_", "")
+    if not re.fullmatch(r"\+?[0-9]{1,18}", text):
+        raise AnycardError(f"--{name} cannot be {text}", "Give it a whole number from 0 up.")
+    return int(text)
+
+
 @dataclass(frozen=True)
 class Settings:
     args: Args
@@ -77,6 +96,8 @@ class Settings:
     offloaded_cache_bytes: int = 0  # --kv-offloading-size
     host_bytes: int = field(default_factory=this_host_bytes)
     draft_tokens: int = 0  # In each step. Its default depends on the model, so `read` leaves it 0.
+    host_experts: int = 0  # --host-experts
+    streamed_from: int | None = None  # --stream-experts-from
 
     def text(self, name: str) -> str:
         return str(self.args.get(name, "auto"))
@@ -125,5 +146,7 @@ def read(args: Args, cards: Sequence[catalog.Gpu], host_bytes: int | None = None
         batch_tokens=whole(args, "max-num-batched-tokens") or tokens,
         batch_requests=whole(args, "max-num-seqs") or requests,
         offloaded_cache_bytes=_gibibytes(args, "kv-offloading-size"),
-        host_bytes=host_bytes or this_host_bytes(),
+        host_bytes=host_bytes or _usual_host_bytes(cards[0]),
+        host_experts=_count(args, host_experts.OPTION) or 0,
+        streamed_from=_count(args, host_experts.STREAM_OPTION),
     )

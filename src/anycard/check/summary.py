@@ -19,7 +19,9 @@ CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def render(verdict: Verdict) -> str:
-    parts = [part(verdict) for part in (_headline, _quants, _layers, _memory, _context)]
+    parts = [
+        part(verdict) for part in (_headline, _quants, _layers, _memory, _host, _context, _speed)
+    ]
     parts.append(line for finding in verdict.findings for line in _finding(finding))
     return CONTROLS.sub("?", "\n\n".join(filter(None, map("\n".join, parts))))
 
@@ -51,12 +53,17 @@ def _quants(verdict: Verdict) -> Iterator[str]:
     yield tables.columns(("quant", "size", "fits", "context", ""), rows)
     if any(one.estimated and one.fits for one in verdict.quants):
         yield "~ is estimated from the file's size. Add :TAG to the name to check that quant."
+    is_moe = any(layer.experts_kernel for plan in verdict.plans for layer in plan.layers)
+    if is_moe and verdict.ok and not all(one.fits or one.problem for one in verdict.quants):
+        yield "A no is for the card alone. With its :TAG, a quant may run with experts in RAM."
 
 
 def _quant_cells(quant: QuantFit) -> tuple[str, str | None, str]:
     if not quant.fits:
         return "no", None, textwrap.shorten(quant.problem or "", WIDTH, placeholder=" ...")
     context = f"{'~' if quant.estimated else ''}{quant.max_context:,}"
+    if quant.is_split:
+        return "with RAM", context, "<- chosen, with experts in RAM" if quant.chosen else ""
     return "yes", context, "<- the best that fits" if quant.chosen else ""
 
 
@@ -91,13 +98,40 @@ def _card(memory: Memory) -> tuple[str, str, str]:
         "+ activations": memory.activations,
         ". overhead": memory.overhead,
     }
-    scale = BAR / max(memory.total, sum(parts.values()))
+    return f"{memory.card.name}, {_size(memory.total)}", *_bar(parts, memory.total, memory.spare)
+
+
+def _host(verdict: Verdict) -> Iterator[str]:
+    host = verdict.host_memory
+    if host is None or not verdict.is_split:
+        return
+    parts = {
+        "# experts": host.experts,
+        "% offloaded": host.offloaded,
+        "= KV cache": host.kv_cache,
+        ". engine and system": host.reserve,
+    }
+    yield f"The host's RAM, {_size(host.total)}"
+    used = {label: size for label, size in parts.items() if size}
+    yield from _bar(used, host.total, host.total - host.needed)
+
+
+def _bar(parts: dict[str, int], total: int, spare: int) -> tuple[str, str]:
+    """A bar and its legend. Each part is drawn with the first character of its label."""
+    scale = BAR / max(total, sum(parts.values()))
     ends = [round(end * scale) for end in itertools.accumulate(parts.values(), initial=0)]
     cells = zip(parts, itertools.pairwise(ends), strict=True)
     bar = "".join(label[0] * (stop - start) for label, (start, stop) in cells)
-    over = f" {_size(-memory.spare)} too much" if memory.spare < 0 else ""
+    over = f" {_size(-spare)} too much" if spare < 0 else ""
     legend = "  ".join(f"{label} {_size(size)}" for label, size in parts.items())
-    return f"{memory.card.name}, {_size(memory.total)}", f"[{bar:{BAR}}]{over}", legend
+    return f"[{bar:{BAR}}]{over}", legend
+
+
+def _speed(verdict: Verdict) -> Iterator[str]:
+    if verdict.decode_tokens_per_s:
+        limit = f"{verdict.decode_tokens_per_s:.0f}"
+        yield f"Memory bandwidth limits one stream to {limit} tokens/s. That is no measured speed."
+        yield f"It takes the RAM to read {verdict.ram_gb_per_s:g} GB/s, which --ram-bandwidth sets."
 
 
 def _context(verdict: Verdict) -> Iterator[str]:

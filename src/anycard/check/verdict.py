@@ -6,12 +6,24 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from typing import Any, Literal
 
-from anycard.check import analysis, fitting, nearest, purpose, search, settings, speculation
-from anycard.check.advice import advice_on
+from anycard.check import (
+    analysis,
+    fitting,
+    nearest,
+    purpose,
+    search,
+    settings,
+    speculation,
+    speed,
+    split_at_start,
+    split_search,
+)
+from anycard.check.advice import advice_on, costs_of
 from anycard.check.concessions import Concession
 from anycard.check.fitting import Fit, RankFit
 from anycard.check.memory import Memory
 from anycard.check.nearest import Alternative
+from anycard.check.offload import HostMemory
 from anycard.check.settings import Args
 from anycard.checkpoint.config import Config
 from anycard.checkpoint.faults import NotChecked
@@ -19,7 +31,7 @@ from anycard.checkpoint.reader import Checkpoint
 from anycard.errors import AnycardError
 from anycard.findings import Finding
 from anycard.hardware import catalog
-from anycard.plan import table
+from anycard.plan import host_experts, table
 from anycard.plan.model_plan import ModelPlan
 from anycard.profile import options
 
@@ -45,6 +57,7 @@ class QuantFit:
     estimated: bool = False  # From its size and another quant's header.
     chosen: bool = False  # The verdict is about this one.
     problem: str | None = None  # Why it does not run, if that is not memory.
+    is_split: bool = False  # It fits only with experts in the host's RAM.
 
 
 @dataclass(frozen=True)
@@ -70,10 +83,20 @@ class Verdict:
     # `ranks` with every concession made. A GGUF model's other quants are estimated from it.
     leanest: Sequence[RankFit] = field(default=(), repr=False, compare=False)
     has_mtp: bool = False  # Whether the checkpoint has a layer that can draft tokens.
+    host_bytes: int = 0  # All ranks' weights in the host's RAM.
+    host_memory: HostMemory | None = None  # If the cards keep anything in the host's RAM.
+    # With experts in RAM: the limit that both memories set on one stream, and the RAM's bandwidth.
+    decode_tokens_per_s: float | None = None
+    ram_gb_per_s: float | None = None
 
     @property
     def ok(self) -> bool:
         return self.answer == "yes"
+
+    @property
+    def is_split(self) -> bool:
+        """Whether some experts are in the host's RAM."""
+        return bool(self.host_memory and self.host_memory.experts)
 
     def as_json(self) -> dict[str, Any]:
         memory = [asdict(rank) | {"card": rank.card.id} for rank in self.memory]
@@ -94,11 +117,12 @@ def judge(
     host_bytes: int | None = None,
     *,
     suggests: bool = True,
+    ram_gb_per_s: float | None = None,
 ) -> Verdict:
     """Judges the checkpoint `subject` on `cards`, which has one card for each rank.
 
-    With `as_written`, no option will be added before serving.
-    `host_bytes` is the host's RAM, by default this machine's.
+    With `as_written`, no option will be added before serving, but for the split that `serve` adds.
+    `host_bytes` is the host's RAM, by default this machine's, and `ram_gb_per_s` its bandwidth.
     Without `suggests`, a no has no alternatives, which take longer to find than the answer.
     """
     config = config_of(subject, args)
@@ -113,8 +137,16 @@ def judge(
         study = analyze(_quantization(other_args))
         if as_written:
             fit = fitting.run(study, other_cards, other_settings, as_written)
-            return search.Outcome(fit, other_settings)
-        return search.settle(study, other_cards, other_settings)
+            return split_at_start.applied(study, other_cards, search.Outcome(fit, other_settings))
+        return split_search.settle(study, other_cards, other_settings)
+
+    def split_anew() -> search.Outcome | None:
+        """The split that we would choose, whatever --host-experts says."""
+        left = {name: value for name, value in args.items() if name != host_experts.OPTION}
+        left_open = settings.read(left, cards, host_bytes)
+        if not split_search.may_split(search.Trials(analyzed, cards, left_open).plain):
+            return None
+        return split_search.chosen(analyzed, cards, left_open)
 
     def attempt(other_cards: Sequence[catalog.Gpu], other_args: Args) -> Fit:
         return settle(other_cards, other_args).fit
@@ -128,7 +160,9 @@ def judge(
         open_settings = settings.read(args, cards, host_bytes)
         leanest = search.settle(analyzed, cards, open_settings, leanest=True).fit
 
-    advice = [] if as_written else advice_on(outcome, config, args, partial(settle, cards))
+    advice = costs_of(outcome)
+    if not as_written:
+        advice = advice_on(outcome, config, args, partial(settle, cards), split_anew)
     dropped = {code for code, flags in SETTLED_BY.items() if any(map(args.get, flags))}
     if used_for != "text":
         dropped.add("chat-template-missing")
@@ -146,9 +180,22 @@ def judge(
     else:
         answer = "no"
         asked = replace(given, args=args)
+        reach, split = leanest.longest, None
+        if fit.lacks_memory and config.experts:
+            if as_written or host_experts.OPTION in args:
+                split = split_anew()
+            if given.length and reach < fitting.SHORTEST_USEFUL:
+                reach = split_search.reach(analyzed, cards, asked)
         is_plain = not analyzed.method.settings
         alternatives = nearest.search(
-            fit, findings[0].code, cards, asked, is_plain, attempt, reach=leanest.longest
+            fit,
+            findings[0].code,
+            cards,
+            asked,
+            is_plain,
+            attempt,
+            reach=reach,
+            moved=split.fit.needs if split else None,
         )
     if alternatives:
         fix = f"It fits with {'; or with '.join(map(str, alternatives))}."
@@ -158,7 +205,7 @@ def judge(
     drafting = speculation.of(analyzed, args)
     context = min(context, drafting.longest or context)
     first_ranks = fit.seats[: given.tensor_ranks * given.stages : given.tensor_ranks]
-    return Verdict(
+    found = Verdict(
         model=subject.name,
         answer=answer,
         weights_bytes_per_gpu=max(rank.memory.weights for rank in fit.seats),
@@ -178,7 +225,14 @@ def judge(
         leanest=leanest.seats,
         has_mtp=speculation.has_mtp(analyzed),
         concessions=outcome.concessions,
+        host_bytes=sum(rank.load.host_bytes + rank.offloaded for rank in fit.seats),
+        host_memory=fit.host if fit.host and fit.host.held else None,
     )
+    if not (found.is_split and found.ok):
+        return found
+    bandwidth = ram_gb_per_s or speed.USUAL_RAM_GB_PER_S
+    limit = speed.tokens_per_s(found, config, given.stages, ram_gb_per_s=bandwidth)
+    return replace(found, decode_tokens_per_s=limit and round(limit, 1), ram_gb_per_s=bandwidth)
 
 
 def refusal(model: str, error: AnycardError) -> Verdict:

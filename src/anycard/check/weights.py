@@ -38,10 +38,16 @@ class RankWeights:
 
     @property
     def bytes(self) -> int:
-        total = self.table_bytes
-        for entries, planned in self.groups:
-            total += len(entries) * sum(layer.bytes + layer.extra_bytes for layer in planned)
-        return total
+        """What the rank's own device holds."""
+        held = (len(entries) * ModelPlan(tuple(planned)).bytes for entries, planned in self.groups)
+        return sum(held) + self.table_bytes
+
+    @property
+    def host_bytes(self) -> int:
+        """Its experts in the host's RAM."""
+        return sum(
+            len(entries) * ModelPlan(tuple(planned)).host_bytes for entries, planned in self.groups
+        )
 
     def beside(self, other: "RankWeights") -> "RankWeights":
         return RankWeights([*self.groups, *other.groups], self.table_bytes + other.table_bytes)
@@ -103,7 +109,7 @@ class WeightSizes:
                 continue
             first = held[0]
             kv_heads = config.attention(first.number or 0)[0]
-            share = Rank(rank, settings.tensor_ranks, kv_heads, is_parallel)
+            share = Rank(rank, settings.tensor_ranks, kv_heads, is_parallel, settings.host_experts)
             if first.place == "tower":
                 is_split = images.splits_tower(config, settings)
                 share = replace(share, kv_heads=0) if is_split else Rank()

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from functools import cache, partial
 
 from anycard import api
-from anycard.check import comparison, summary
+from anycard.check import comparison, speed, summary
 from anycard.errors import AnycardError
 from anycard.findings import Finding
 from anycard.hardware import catalog, unserved
@@ -45,6 +45,13 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     parser.add_argument(
         "--ram", type=float, metavar="GIB", help="the host's memory (default: this machine's)"
     )
+    parser.add_argument(
+        "--ram-bandwidth",
+        type=float,
+        metavar="GB/S",
+        help="what the host's memory can read, for the speed limit of a model with experts there "
+        f"(default: {speed.USUAL_RAM_GB_PER_S}, as two channels of DDR4)",
+    )
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     parser.add_argument("--json", action="store_true", help="print the verdict as JSON")
     own, rest = parser.parse_known_args(argv)
@@ -57,6 +64,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             vllm_args=args,
             revision=own.revision,
             ram_gib=own.ram,
+            ram_gb_per_s=own.ram_bandwidth,
             on_note=cache(say),  # Each model would repeat what is said of this machine.
         )
         if len(names) > 1:
@@ -102,7 +110,7 @@ def _compare(names: list[str], check: Callable[[str], api.Verdict], as_json: boo
 def _refusal(error: AnycardError) -> dict[str, object]:
     """An error in the shape of a verdict's JSON, so that programs need to read only one shape."""
     finding = Finding(error.code or "bad-input", error.cause, error.fix)
-    figures = ("weights_bytes_per_gpu", "kv_bytes_per_token_per_gpu", "max_context")
+    figures = ("weights_bytes_per_gpu", "host_bytes", "kv_bytes_per_token_per_gpu", "max_context")
     return {"ok": False, **dict.fromkeys(figures, 0), "layers": [], "findings": [asdict(finding)]}
 
 

@@ -3,6 +3,9 @@
 import re
 from pathlib import Path
 
+# A container's own limit, in the second version of cgroups and in the first.
+MEMORY_LIMITS = ("sys/fs/cgroup/memory.max", "sys/fs/cgroup/memory/memory.limit_in_bytes")
+
 
 def read(path: Path) -> str:
     """Empty if the file is absent or unreadable. Which files exist varies between kernels."""
@@ -33,6 +36,11 @@ def is_wsl(root: Path) -> bool:
 
 def in_container(root: Path) -> bool:
     return (root / ".dockerenv").exists() or (root / "run/.containerenv").exists()
+
+
+def within_memory_limit(root: Path, size: int) -> int:
+    """`size`, or the memory limit of the container that we are in, if that is less."""
+    return min([size, *filter(None, (number(root / file) for file in MEMORY_LIMITS))])
 
 
 def memory_bytes(root: Path, field: str = "MemTotal") -> int | None:

@@ -13,8 +13,7 @@ from anycard.serve import devices, visibility
 from anycard.serve.devices import Device
 from anycard.serve.router.settings import Settings
 
-# A container's own limit, in the second version of cgroups and in the first.
-MEMORY_LIMITS = ("sys/fs/cgroup/memory.max", "sys/fs/cgroup/memory/memory.limit_in_bytes")
+MEMORY_LIMITS = machine.MEMORY_LIMITS
 # What models that share a card leave free on it. Their sizes are estimates, and a desktop may use it.
 HEADROOM = memory.GIB
 
@@ -49,8 +48,7 @@ class Machine:
 def find(
     platform: str, settings: Settings, env: Mapping[str, str], root: Path = Path("/")
 ) -> Machine:
-    limits = filter(None, (machine.number(root / file) for file in MEMORY_LIMITS))
-    host_bytes = min([machine.memory_bytes(root) or this_host_bytes(), *limits])
+    host_bytes = machine.within_memory_limit(root, machine.memory_bytes(root) or this_host_bytes())
     if platform == "cpu":
         # Other programs keep what they have now. One model may still take more than that, alone.
         available = min(machine.memory_bytes(root, "MemAvailable") or host_bytes, host_bytes)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from anycard.check.search import WANTED_CONTEXT
 from anycard.check.verdict import Verdict
 from anycard.findings import Finding
+from anycard.plan import host_experts
 from anycard.serve.up.sizing import PIPELINE, TENSOR, Args, Sized
 
 OPTION = "speculative-config"
@@ -22,7 +23,7 @@ def is_open(args: Args) -> bool:
 
 def with_unused_mtp_noted(verdict: Verdict, args: Args) -> Verdict:
     """`check` judges a model without drafting, so it says why `up` may show other figures."""
-    if not (is_open(args) and verdict.ok and verdict.has_mtp):
+    if not (is_open(args) and verdict.ok and verdict.has_mtp) or verdict.is_split:
         return verdict
     message = "this is without the checkpoint's MTP layer, which `up` turns on if there is room"
     note = Finding("mtp-off", message, f"To count it, add --{OPTION} '{MTP}'.", "note")
@@ -34,12 +35,14 @@ def with_mtp(size: Callable[[Args], Sized], args: Args) -> tuple[Sized, list[Fin
     plain = size(args)
     if not (is_open(args) and plain.verdict.ok and plain.verdict.has_mtp):
         return plain, []
+    if plain.verdict.is_split:
+        return plain, _left_off("each drafted token would read more experts from the host's RAM")
     # The split is pinned, so that drafting never takes another card.
     split = {name: value for name, value in plain.added.items() if name in (TENSOR, PIPELINE)}
-    drafting = size({TENSOR: "1", **args, **split, OPTION: MTP})
+    # Nor may it push experts into the host's RAM, which would cost more than it gains.
+    drafting = size({TENSOR: "1", host_experts.OPTION: "0", **args, **split, OPTION: MTP})
     if obstacle := _obstacle(plain, drafting):
-        message = f"the checkpoint's MTP layer is left off, since {obstacle}"
-        return plain, [Finding("mtp-off", message, f"To try it, add --{OPTION} '{MTP}'.", "note")]
+        return plain, _left_off(obstacle)
     message = (
         f"the checkpoint's MTP layer is on. It drafts {DRAFTED_TOKENS} tokens a step, which the "
         "model verifies, so answers come sooner and are as good"
@@ -49,6 +52,11 @@ def with_mtp(size: Callable[[Args], Sized], args: Args) -> tuple[Sized, list[Fin
         message += f". The context is {after:,} tokens with it, and {before:,} without"
     note = Finding("mtp-on", message, "--no-speculation turns it off.", "note")
     return replace(drafting, added=split | {OPTION: MTP} | drafting.added), [note]
+
+
+def _left_off(reason: str) -> list[Finding]:
+    message = f"the checkpoint's MTP layer is left off, since {reason}"
+    return [Finding("mtp-off", message, f"To try it, add --{OPTION} '{MTP}'.", "note")]
 
 
 def _obstacle(plain: Sized, drafting: Sized) -> str | None:

@@ -9,6 +9,7 @@ from anycard.check.fitting import MEMORY_CODES
 from anycard.check.search import CPU_CONTEXT, WANTED_CONTEXT
 from anycard.check.verdict import Verdict
 from anycard.hardware import catalog
+from anycard.plan import host_experts
 from anycard.profile.options import Value
 from anycard.serve import devices
 
@@ -107,17 +108,21 @@ def _splits(args: Args, most: int, use_all: bool) -> Iterator[tuple[int, dict[st
 
 def _too_small(cards: Sequence[catalog.Gpu], first: Sized) -> bool:
     smallest = min(card.memory or 0 for card in cards) * GIB
-    return smallest * len(cards) < first.verdict.weights_bytes_per_gpu * first.count
+    in_ram = first.verdict.host_bytes if first.verdict.is_split else 0
+    return smallest * len(cards) < first.verdict.weights_bytes_per_gpu * first.count + in_ram
 
 
-def _preference(sized: Sized) -> tuple[bool, bool, int, int]:
+def _preference(sized: Sized) -> tuple[bool, bool, int, int, int]:
     """A sort key. If nothing runs, the refusal worth showing is the one for the most cards,
     unless it only concerns a split that we chose.
     """
     if sized.may_run:
         cost = concessions.cost_of(sized.verdict.concessions)
-        return True, True, min(sized.verdict.max_context, WANTED_CONTEXT), -cost
-    return False, sized.verdict.findings[0].code not in SPLIT_CODES, sized.count, 0
+        context, host = min(sized.verdict.max_context, WANTED_CONTEXT), sized.verdict.host_memory
+        # Any number of cards that holds the model beats a split that we chose.
+        is_whole = host_experts.OPTION not in sized.verdict.needs
+        return True, is_whole, context, 0 if is_whole or not host else -host.experts, -cost
+    return False, sized.verdict.findings[0].code not in SPLIT_CODES, sized.count, 0, 0
 
 
 def on_cpu(judge: Judge, args: Args, *, cache_is_set: bool) -> Sized:

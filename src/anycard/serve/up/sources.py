@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from anycard.check import quant_choice, settings, verdict
+from anycard.check import quant_split, verdict
 from anycard.check.verdict import QuantFit
 from anycard.checkpoint import download, hub_cache, reader
 from anycard.checkpoint.download import Download
@@ -15,7 +15,7 @@ from anycard.serve.up import sizing
 
 
 def checkpoint(
-    profile: Profile, gpus: Sequence[catalog.Gpu], use_all: bool
+    profile: Profile, gpus: Sequence[catalog.Gpu], use_all: bool, host_bytes: int | None = None
 ) -> tuple[Checkpoint, Sequence[QuantFit]]:
     """Of a GGUF model with no tag, the best quant that fits `gpus`, and the list of them all."""
     found = reader.find(profile.model, profile.revision)
@@ -24,10 +24,11 @@ def checkpoint(
     if not found.is_choice:
         return reader.of_quant(found, found.only()), ()
 
-    def on_all_cards(checkpoint: Checkpoint) -> verdict.Verdict:
-        return sizing.at_most(partial(verdict.judge, checkpoint), gpus, profile.args, use_all)
+    def on_all_cards(checkpoint: Checkpoint, args: sizing.Args) -> verdict.Verdict:
+        judge = partial(verdict.judge, checkpoint, host_bytes=host_bytes)
+        return sizing.at_most(judge, gpus, args, use_all)
 
-    best = quant_choice.best(found, on_all_cards, settings.whole(profile.args, sizing.CONTEXT))
+    best = quant_split.best(found, on_all_cards, profile.args)
     return best.checkpoint, best.verdict.quants
 
 
