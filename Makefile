@@ -12,7 +12,7 @@ DEV := bin=$$(scripts/venv.sh host dev) && PYTHONPATH=src "$$bin/python"
 ENGINE := $(ANYCARD) python --with-tests
 
 .PHONY: help serve build image test test-quick test-engine test-plugin test-formats test-runner test-router test-system \
-	test-runner-features test-images test-producers test-tasks bench bench-accuracy bench-loading bench-router bench-speculation bench-starts bench-tools soak soak-router lint generate catalogue lock patches-check patches-open patches-export patches-try
+	test-runner-features test-images test-producers test-tasks bench bench-accuracy bench-host-experts bench-loading bench-router bench-speculation bench-starts bench-tools soak soak-router lint generate catalogue lock patches-check patches-open patches-export patches-try
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 17
@@ -50,7 +50,7 @@ test-formats:
 	@$(ENGINE) -m pytest -q tests/formats
 
 test-runner: ## Run the GPUs' model runner on this CPU, from prompt to tokens
-	@$(ENGINE) -m pytest -q tests/runner/test_runner.py
+	@$(ENGINE) -m pytest -q tests/runner/test_runner.py tests/runner/test_host_experts.py
 
 test-runner-features: ## The same with drafting, LoRA, two ranks, an FP8 cache and more (not in `make test`)
 	@$(ENGINE) -m pytest -q tests/runner/test_features.py
@@ -93,6 +93,9 @@ bench-router: ## Time 16 streams through the router, and straight to its engine
 bench-accuracy: ## Compare SmolLM2's perplexity on each CPU path with its weights dequantized
 	@$(ENGINE) -c 'import runpy, sys; sys.path.append("tests"); \
 		runpy.run_path("benchmarks/perplexity.py", run_name="__main__")'
+
+bench-host-experts: ## Time the CPU's half of a split MoE layer, against the memory's bandwidth
+	@$(ENGINE) benchmarks/host_experts.py
 
 bench-loading: ## Compare the loads of AWQ and GPTQ, and time the checks of a load's values
 	@$(ENGINE) benchmarks/loading.py && echo

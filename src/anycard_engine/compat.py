@@ -31,6 +31,11 @@ def local_expert_id(layer: Any, global_id: int) -> int:
     return int(layer._map_global_expert_id_to_local_expert_id(global_id))
 
 
+def set_expert_map(layer: Any, expert_map: Any) -> None:
+    """Changes which experts the layer's kernel computes. `local_expert_id` is not affected."""
+    layer._expert_map = expert_map
+
+
 def chosen_forward(custom_op: Any) -> Callable[..., Any]:
     """The implementation that vLLM has chosen for one of its CustomOp layers."""
     forward: Callable[..., Any] = custom_op._forward_method

@@ -16,7 +16,7 @@ HOMES = {
     "vllm/model_executor/model_loader/__init__.py": "_LOAD_FORMAT_TO_MODEL_LOADER",
     "vllm/model_executor/model_loader/default_loader.py": "_prepare_weights",
     "vllm/model_executor/kernels/linear/__init__.py": "_POSSIBLE_KERNELS",
-    "vllm/model_executor/layers/fused_moe/routed_experts.py": "_map_global_expert_id_to_local_expert_id",
+    "vllm/model_executor/layers/fused_moe/routed_experts.py": "_map_global_expert_id_to_local_expert_id _expert_map",
     "vllm/model_executor/layers/fused_moe/router/base_router.py": "_compute_routing",
     "vllm/model_executor/custom_op.py": "_forward_method",
     "vllm/model_executor/models/registry.py": "_VLLM_MODELS _TEXT_GENERATION_MODELS _MULTIMODAL_MODELS "
@@ -62,7 +62,7 @@ def private_names(file):
 def test_a_borrowed_name_is_still_defined(name):
     package, _, file = BORROWED[name].partition("/")
     source = (Path(importlib.util.find_spec(package).origin).parent / file).read_text()
-    assert re.search(rf"def {name}\(|\b{name}(: .*| =.*)$", source, re.MULTILINE)
+    assert re.search(rf'def {name}\(|\b{name}(: .*| =.*)$|^ *"{name}", ', source, re.MULTILINE)
 
 
 def test_the_list_has_every_name_that_compat_borrows():

@@ -9,7 +9,14 @@ from unittest import mock
 
 import torch
 
-from rehearsal import meta_card, reference_experts, reference_floats, reference_kernels, stand_in
+from rehearsal import (
+    meta_card,
+    reference_experts,
+    reference_floats,
+    reference_kernels,
+    split_layers,
+    stand_in,
+)
 from support import checkpoints
 
 TOLERANCE = 0.01  # Of the output's norm. Float16 gives under 0.003, and one wrong group far more.
@@ -48,10 +55,14 @@ def load(folder, case, rank=0, stage=0, hollow=None, **options):
     with set_current_vllm_config(config):
         if hollow is None:
             with reference_kernels.dispatchers():  # MLA runs a layer while it loads.
-                return get_model(vllm_config=config), config
-        config.device_config.device = torch.device("meta")
-        with hollow_files(hollow):
-            return get_model(vllm_config=config), config
+                model = get_model(vllm_config=config)
+        else:
+            config.device_config.device = torch.device("meta")
+            with hollow_files(hollow):
+                model = get_model(vllm_config=config)
+        if options.get("host_experts"):
+            split_layers.connect(model, config)
+    return model, config
 
 
 @contextlib.contextmanager
@@ -197,7 +208,8 @@ def held_by(model):
             for row in table.rows(planned):
                 plans[row.layout, row.rewrites, row.kernel] += row.bytes
     hidden = sum(map(_bytes_in_onednn, model.modules()))
-    return {"bytes": sum(storages.values()) + hidden, "plans": dict(plans)}
+    on_host = split_layers.held_by(model.modules())
+    return {"bytes": sum(storages.values()) + hidden, "plans": dict(plans), **on_host}
 
 
 def _bytes_in_onednn(layer):
@@ -254,7 +266,9 @@ def _experts(name, layer, dense):
         [[token % count, (token + 1 + token // count) % count] for token in range(6)]
     )
     weights = torch.tensor([[0.7, 0.3]]).repeat(6, 1)
-    if reference_experts.kernel_of(layer):
+    if split_layers.is_split(layer):
+        got = split_layers.outputs(layer, x, weights, ids)
+    elif reference_experts.kernel_of(layer):
         got = reference_experts.output(layer, x, weights, ids)
     else:
         got = layer.forward_modular(x, weights, ids.int())
@@ -269,7 +283,7 @@ def _experts(name, layer, dense):
         inner = reference_experts.activate(layer.activation.value, gate, up)
         share = (weights * (ids == expert)).sum(1, keepdim=True)
         right += share * times(f"{name}.{expert}.down_proj", inner)
-    return got.float(), right, True
+    return got.float(), right.repeat(len(got) // len(right), 1), True
 
 
 def rehearse(folder, case, **options):
@@ -390,7 +404,9 @@ def _compile_keys(model):
 def _weigh(layer, size):
     if hasattr(layer, "local_num_experts"):
         inner = layer.moe_config.intermediate_size // layer.moe_config.tp_size
-        matrices = layer.local_num_experts * (3 if layer.activation.is_gated else 2)
+        is_split = split_layers.is_split(layer)
+        experts = len(layer.quant_method.local) if is_split else layer.local_num_experts
+        matrices = experts * (3 if layer.activation.is_gated else 2)
         size["weights"] += matrices * layer.moe_config.hidden_dim_unpadded * inner
     else:
         size["weights"] += getattr(layer, "input_size_per_partition", layer.input_size) * sum(

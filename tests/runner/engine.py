@@ -30,7 +30,7 @@ def start(folder, case, options):
     from runner import worker
 
     worker.install()
-    if "compilation_config" in options:
+    if "backend" in options.get("compilation_config", ()):
         _allow_compiling()
     os.environ["VLLM_CACHE_ROOT"] = str(folder / "cache")
     os.environ["VLLM_HOST_IP"], os.environ["GLOO_SOCKET_IFNAME"] = "127.0.0.1", "lo"
@@ -73,6 +73,14 @@ def _sample_again(llm, reference, prompt):
     }
 
 
+def _chosen_logprobs(output):
+    """Of each token of the prompt but the first, and of each token of the answer."""
+    answer = output.outputs[0]
+    tokens = [*output.prompt_token_ids[1:], *answer.token_ids]
+    steps = zip(tokens, [*output.prompt_logprobs[1:], *answer.logprobs], strict=True)
+    return [reported[token].logprob for token, reported in steps]
+
+
 def drafts(llm):
     """How many tokens were drafted, and how many of them were accepted."""
     counts = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
@@ -98,6 +106,7 @@ def serve(folder, run):
             "tokens": [list(output.outputs[0].token_ids) for output in outputs],
             "right_tokens": [answer for _, answer in examples],
             "error": max(map(reference.error, outputs)),
+            "logprobs": [_chosen_logprobs(output) for output in outputs],
             "drafts": drafts(llm),
         }
         if run.samples:

@@ -14,6 +14,12 @@ def wrong_scales_in_an_expert(model):
     _negate_scales(model, "w2", 64)
 
 
+def wrong_scales_on_the_host(model):
+    from anycard_engine.lowering.experts.host import split
+
+    split.layers_of(model)[0].quant_method.host.layer.stacks[-1].scales.data.neg_()
+
+
 def forgotten_state(model):
     """Each step of a delta net starts from nothing. A whole prompt is still right."""
     layer = next(module for name, module in model.named_modules() if name.endswith("linear_attn"))

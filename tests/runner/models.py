@@ -39,6 +39,7 @@ HYBRIDS = {
     | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
     | {"shared_expert_intermediate_size": 128},
 }
+HYBRIDS["hybrid moe with MTP"] = HYBRIDS["hybrid moe"] | {"mtp_num_hidden_layers": 1}
 WINDOWED = models.TINY | {
     "model_type": "mistral",
     "architectures": ["MistralForCausalLM"],

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from runner import conversations, engine, faults, pairs
+from runner import conversations, engine, faults, pairs, placements
 from runner.conversations import MTP, NGRAM, Talk
 from runner.runs import FEATURES
 from support import jobs
@@ -48,6 +48,17 @@ def test_some_drafts_are_accepted_and_some_are_not():
 
 def test_dynamo_traces_the_lowered_model():
     assert result_of("sm_86", "compiled")["graphs"] > 0
+
+
+@pytest.mark.parametrize("placement", placements.FEATURES, ids=str)
+def test_features_beside_experts_in_the_hosts_ram(placement):
+    run = placement.run
+    (result,) = jobs.run([(placements.serve, (placement,))], run.card)
+    assert "failed" not in result, result["traceback"]
+    assert result["tokens"] == result["right_tokens"]
+    assert result["error"] < run.tolerance
+    assert run.kernels <= result["kernels"]
+    assert bool(result["replays"]) == (placement.graphs and not placement.fault)
 
 
 TALKS = [

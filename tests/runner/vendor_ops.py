@@ -12,7 +12,7 @@ from functools import wraps
 import torch
 
 from rehearsal import layouts
-from runner import attention
+from runner import attention, graphs
 
 calls = Counter()
 _libraries = []
@@ -24,7 +24,7 @@ def _counted(function):
         calls[function.__name__] += 1
         return function(*arguments, **options)
 
-    return counting
+    return graphs.one_kernel(counting)
 
 
 def _bits(type_id):
@@ -143,8 +143,10 @@ class XpuFusedMoe:
     def prepack_weights(self):
         """Its private layout is not known, so the weights stay as vLLM handed them over."""
 
+    @graphs.one_kernel
     def apply(self, output, hidden_states, topk_weights, topk_ids, a1q_scale):
         calls["XpuFusedMoe"] += 1
+        assert self._expert_map is None or (topk_ids >= 0).all(), "it would read outside the map"
         ids = topk_ids if self._expert_map is None else self._expert_map[topk_ids]
         total = torch.zeros(output.shape, dtype=torch.float32)
         for expert in set(ids.flatten().tolist()) - {-1}:

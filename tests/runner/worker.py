@@ -18,7 +18,7 @@ from vllm.platforms import current_platform
 from vllm.v1.worker import gpu_worker, xpu_model_runner, xpu_worker
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from runner import interpreter, no_device, vendor_ops
+from runner import bus, graphs, interpreter, no_device, vendor_ops
 from runner.no_device import CPU
 
 
@@ -56,6 +56,8 @@ def install():
     gpu_worker.kernel_warmup = GPUModelRunner._dummy_sampler_run = lambda *_, **__: None
     interpreter.install()
     vendor_ops.install(current_platform.device_name)
+    graphs.install()
+    bus.install()
 
 
 def _is_asked_by_a_launcher(_tensor):
@@ -70,13 +72,15 @@ class OnCpu:
 
     def start_recording(self):
         """Whatever ran until now was the warm-up."""
-        self.batches = []
+        self.batches, self.traffic = [], []
         interpreter.launches.clear()
         vendor_ops.calls.clear()
+        graphs.Graph.replays = 0
 
     def execute_model(self, step):
         if hasattr(self, "batches") and step.num_scheduled_tokens:
             self.batches.append(sorted(step.num_scheduled_tokens.values()))
+            self.traffic.append(bus.begin_step())
         return super().execute_model(step)
 
     def recorded(self):
@@ -85,6 +89,8 @@ class OnCpu:
             "kernels": set(interpreter.launches + vendor_ops.calls),
             "graphs": compilation_counter.num_graphs_seen,
             "batches": list(self.batches),
+            "replays": graphs.Graph.replays,
+            "traffic": [list(step) for step in self.traffic],
         }
 
 

@@ -44,7 +44,7 @@ def choose(flags: frozenset[str], wanted: str | None = None) -> InstructionSet:
     usable = [isa for isa in BEST_FIRST if isa.cpu_flags <= flags]
     if not usable:
         raise AnycardError(
-            f"this CPU lacks {', '.join(sorted(_AVX2 - flags))}, which every CPU engine needs",
+            f"this CPU lacks {', '.join(sorted(_AVX2 - flags))}, which our CPU kernels need",
             "Use a newer CPU; in a virtual machine, set the CPU type to 'host'.",
         )
     if not wanted:

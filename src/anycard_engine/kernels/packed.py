@@ -12,6 +12,7 @@ from torch import Tensor
 
 from anycard.checkpoint.encodings import BLOCK_ENCODINGS, ENCODINGS, Blocks, EncodingName
 from anycard.errors import AnycardError
+from anycard.hardware import isa
 
 PANEL = 16  # The kernel reads this many rows at a time.
 BLOCK = 32  # Rows and columns are padded to a multiple of this.
@@ -22,6 +23,7 @@ PATH_VARIABLE = "ANYCARD_CPU_PATH"
 @cache
 def library() -> str:
     """Loads the compiled kernels once, and returns their file."""
+    isa.choose(isa.host_flags())  # A GPU's host may lack AVX2, and loading would then crash.
     found = find_spec("anycard_cpu")
     if not (found and found.origin):
         raise AnycardError("our CPU kernels are not built", "Start the engine with `anycard vllm`.")
@@ -36,6 +38,15 @@ def paths() -> list[str]:
     """The instruction sets that this CPU runs, fastest first."""
     library()
     return list(torch.ops.anycard_cpu.paths())
+
+
+def use_threads(count: int) -> int:
+    """Has this thread's operators run on `count` threads, and returns how many they had.
+
+    `torch.set_num_threads` would also rebuild a thread pool and empty oneDNN's cache.
+    """
+    before: int = torch.ops.anycard_cpu.use_threads.default(count)
+    return before
 
 
 def chosen_path() -> str:
@@ -53,6 +64,16 @@ def chosen_path() -> str:
 def in_panels(by_row: Tensor) -> Tensor:
     """Words, scales or zero points, with each 16 rows interleaved."""
     return by_row.view(len(by_row) // PANEL, PANEL, -1).transpose(1, 2).contiguous()
+
+
+def copy_from_panels(by_row: Tensor, panels: Tensor) -> None:
+    """The inverse of `in_panels`, for stacks of matrices. `by_row` may leave out the last rows."""
+    count, rows, width = panels.shape
+    source = panels.view(count, rows // PANEL, width, PANEL).transpose(2, 3)
+    if by_row.shape == panels.shape:
+        by_row.view(source.shape).copy_(source)
+    else:
+        by_row.copy_(source.flatten(1, 2)[:, : by_row.shape[1]])
 
 
 @dataclass(frozen=True)

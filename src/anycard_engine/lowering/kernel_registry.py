@@ -29,6 +29,8 @@ def implementation(kernel: Kernel) -> Any:
 
 def prepare_model(model: nn.Module, plan: ModelPlan, is_compiled: bool) -> list[str | None]:
     """Calls `prepare_model` of each linear kernel in `plan`, and returns what each does."""
-    names = sorted({layer.kernel for layer in plan.layers if layer.kernel} - {LOOKUP})
+    # The host's experts are on the CPU's kernel, which must not take over the rest of a GPU's model.
+    own = (layer for layer in plan.layers if not layer.is_on_host)
+    names = sorted({layer.kernel for layer in own if layer.kernel} - {LOOKUP})
     kernels = [kernel for kernel in map(card_kernels.named, names) if not kernel.for_experts]
     return [implementation(kernel).prepare_model(model, is_compiled) for kernel in kernels]

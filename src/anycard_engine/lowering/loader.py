@@ -36,6 +36,7 @@ from anycard_engine.lowering import (
     kernel_choice,
     kernel_registry,
 )
+from anycard_engine.lowering.experts.host import settings as host_settings
 from anycard_engine.lowering.experts.stacked import StackedExperts
 from anycard_engine.lowering.linear_kernels.cpu_packed import CPUPacked
 from anycard_engine.lowering.weight_loaders import Lowered, refuse_missing
@@ -79,6 +80,8 @@ class AuditedLoader(compat.LoaderHooks, DefaultModelLoader):  # type: ignore[mis
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         with refusal.reported(), self._naming_a_layer_without_a_kernel():
             draft = self._drafter = drafter.of(vllm_config, model_config, prefix)
+            if not draft:
+                host_settings.require_quantized_experts(vllm_config)
             vllm_config = draft.vllm_config if draft else vllm_config
             self._checkpoint_layers = getattr(vllm_config.quant_config, "checkpoint_layers", None)
             with draft.being_built() if draft else nullcontext():

@@ -19,6 +19,7 @@ class Trial:
     stored: WeightLayout
     dtype: str
     gemm: Gemm | None = None  # None for experts, which are planned in the trial.
+    mapped: bool = False  # Some of the experts are absent, as in a layer that the host shares.
 
     @property
     def layout(self) -> str:
@@ -32,7 +33,8 @@ class Trial:
         return stored.encoding
 
     def __str__(self) -> str:
-        return f"{self.kernel} on {self.layout}, {self.dtype}"
+        absent = ", with absent experts" if self.mapped else ""
+        return f"{self.kernel} on {self.layout}, {self.dtype}{absent}"
 
 
 @dataclass(frozen=True)
@@ -71,12 +73,14 @@ def of_linear(kernel: str, planned: Gemm, dtype: object) -> Trial:
     return Trial(kernel, _stored(kernel, planned, in_features, group), _name(dtype), gemm)
 
 
-def of_experts(kernel: str, planned: Gemm, act_order: bool, dtype: object) -> Trial:
+def of_experts(
+    kernel: str, planned: Gemm, act_order: bool, dtype: object, mapped: bool = False
+) -> Trial:
     group = SIZE if SIZE % planned.group else planned.group
     if card_kernels.named(kernel).channel_wise and planned.groups == 1:
         group = SIZE
     stored = replace(_stored(kernel, planned, SIZE, group), act_order=act_order)
-    return Trial(kernel, stored, _name(dtype))
+    return Trial(kernel, stored, _name(dtype), mapped=mapped)
 
 
 def _stored(kernel: str, planned: Gemm, columns: int, group: int) -> WeightLayout:

@@ -24,6 +24,7 @@ from anycard_engine.formats.stored_matrix import StoredMatrix
 from anycard_engine.lowering import kernel_choice, kernel_registry
 from anycard_engine.lowering.experts import choice, loading
 from anycard_engine.lowering.experts.general import OAI_ALPHA, OAI_LIMIT
+from anycard_engine.lowering.experts.host import split
 from anycard_engine.lowering.lowered_gemm import LoweredGemm
 from anycard_engine.lowering.sym_int4 import SymInt4Config
 from anycard_engine.selftest.trial import Trial
@@ -69,12 +70,15 @@ def loaded_experts(
     kernel: str | None,
     dtype: torch.dtype,
     device: torch.device,
+    kept: int | None = None,
 ) -> Any:
     """vLLM's MoE runner, loaded but before `process_weights_after_loading`.
 
-    Each token uses `chosen` experts. If `kernel` is None, the planner chooses it.
+    Each token uses `chosen` experts. If `kernel` is None, the planner chooses it. With
+    `kept`, only that many experts are loaded, and the others are absent.
     """
     first, config = experts[0], get_current_vllm_config()
+    loaded = experts[:kept]
 
     class OnThisKernel(SymInt4Config):
         def get_quant_method(self, layer: Any, prefix: str) -> Any:
@@ -82,9 +86,10 @@ def loaded_experts(
                 return None
             roles = {role: (prefix, first[name].stored) for name, role in loading.ROLES.items()}
             dtypes = {suffix: tensor.dtype for suffix, tensor in first["w1"].tensors.items()}
-            return choice.method_on(
-                kernel, layer, dict.fromkeys(range(len(experts)), roles), dtypes
-            )
+            if kept:
+                split.keep_first(layer, kept)
+            local = dict.fromkeys(range(len(loaded)), roles)
+            return choice.method_on(kernel, layer, local, dtypes, mapped=bool(kept))
 
     down = first["w2"].stored
     as_gpt_oss = {"has_bias": True, "activation": "swigluoai"} if down.biased_expert else {}
@@ -99,7 +104,7 @@ def loaded_experts(
     layer = runner.routed_experts
     if kernel not in (None, layer.quant_method.plan.kernel.name):
         raise NotChosen
-    for expert, named in enumerate(experts):
+    for expert, named in enumerate(loaded):
         for name, source in named.items():
             for suffix, tensor in source.tensors.items():
                 placeholder = getattr(layer, f"{'w2' if name == 'w2' else 'w13'}_{suffix}")
@@ -114,7 +119,8 @@ def experts(trial: Trial, device: torch.device) -> Callable[[], float]:
         {name: _matrix(trial.stored, dtype) for name in loading.ROLES} for _ in range(EXPERTS)
     ]
     sources = [{name: source for name, (source, _) in named.items()} for named in matrices]
-    runner = loaded_experts(sources, CHOSEN, trial.kernel, dtype, device)
+    kept = EXPERTS // 2 if trial.mapped else None
+    runner = loaded_experts(sources, CHOSEN, trial.kernel, dtype, device, kept)
     layer = runner.routed_experts
 
     def error(count: int) -> float:
@@ -126,7 +132,7 @@ def experts(trial: Trial, device: torch.device) -> Callable[[], float]:
         best = logits.float().topk(CHOSEN)
         shares = torch.zeros(count, EXPERTS).scatter(1, best.indices, best.values.softmax(1))
         right = torch.zeros(count, size)
-        for share, named in zip(shares.T, matrices, strict=True):
+        for share, named in zip(shares.T[:kept], matrices[:kept], strict=True):
             right += share[:, None] * _expert_output(x.float(), named)
         return _error(got, right)
 

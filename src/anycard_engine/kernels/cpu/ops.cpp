@@ -1,4 +1,6 @@
 // The products as torch operators. packed.py is their one caller, and makes their tables.
+#include <omp.h>
+
 #include <cstring>
 
 #include "products.h"
@@ -32,6 +34,12 @@ std::vector<std::string> paths() {
     if (choice.runs_here) names.emplace_back(choice.name);
   }
   return names;
+}
+
+int64_t use_threads(int64_t count) {
+  const int before = at::get_num_threads();  // Its first call on a thread sets torch's own number.
+  omp_set_num_threads(count);
+  return before;
 }
 
 // A path's kernels, as they suit this CPU's maker.
@@ -131,6 +139,7 @@ Tensor experts(const Tensor& input, const Tensor& chosen, const Tensor& table, i
 
 TORCH_LIBRARY(anycard_cpu, ops) {
   ops.def("paths() -> str[]", paths);
+  ops.def("use_threads(int count) -> int", use_threads);
   ops.def("linear(Tensor x, Tensor table, int outputs, str path) -> Tensor");
   ops.def("experts(Tensor x, Tensor ids, Tensor table, int outputs, str path) -> Tensor");
   ops.impl("linear", at::kCPU, linear);

@@ -10,30 +10,70 @@ import torch
 from vllm.config import get_current_vllm_config
 
 from anycard.errors import AnycardError
-from anycard.plan import card_kernels, experts
+from anycard.plan import card_kernels, experts, host_experts
 from anycard.plan.card_kernels import CardKernels
 from anycard.plan.experts import ExpertsPlan
 from anycard.plan.kernel_timings import Shape
+from anycard_engine import compat
 from anycard_engine.lowering import kernel_choice, kernel_registry
 from anycard_engine.lowering.autotuned import winner
+from anycard_engine.lowering.experts.host import split, streaming
 from anycard_engine.lowering.experts.loading import Experts, count
 from anycard_engine.selftest import results, trial
 
 
 def method_for(layer: Any, local: Experts, dtypes: Mapping[str, torch.dtype]) -> Any:
     """The method for the kernel that autotune found fastest, or else for the best that fits."""
+    if shared := _shared_with_host(layer, local, dtypes):
+        return shared
     shape = Shape.of_experts(count(local), layer.moe_config.tp_size)
     return method_on(winner(shape, layer.params_dtype), layer, local, dtypes)
 
 
+def _shared_with_host(
+    layer: Any, local: Experts, dtypes: Mapping[str, torch.dtype]
+) -> split.SplitExperts | None:
+    """None if the layer stays on the card. A drafter's does, as it runs several times a step."""
+    moe, asked = layer.moe_config, get_current_vllm_config().offload_config.host_experts
+    moved = host_experts.count(asked, len(local), moe.num_experts)
+    if not moved or compat.is_building_a_draft():
+        return None
+    kept = len(local) - moved
+    on_host = {expert: local[kept + expert] for expert in range(moved)}
+    plan = host_experts.plan(count(on_host), moe.tp_rank, moe.tp_size)
+    if plan is None:
+        return None
+    host = kernel_registry.implementation(plan.kernel)(moe)
+    host.prepare(plan, on_host, {})
+    card = None
+    if kept:
+        split.keep_first(layer, kept)
+        on_card = {expert: local[expert] for expert in range(kept)}
+        card = method_on(None, layer, on_card, dtypes, mapped=True)
+    can_stream = _passes_selftest(streaming.plan_of(plan), layer.params_dtype, mapped=False)
+    method = split.SplitExperts(moe, card, host, can_stream)
+    method.prepare(plan, local, dtypes)
+    return method
+
+
 def method_on(
-    only: str | None, layer: Any, local: Experts, dtypes: Mapping[str, torch.dtype]
+    only: str | None,
+    layer: Any,
+    local: Experts,
+    dtypes: Mapping[str, torch.dtype],
+    *,
+    mapped: bool = False,
 ) -> Any:
-    """If `only` names a kernel, the method for that one, or for ours if it cannot run the layer."""
+    """If `only` names a kernel, the method for that one, or for ours if it cannot run the layer.
+
+    With `mapped`, the kernel must skip the experts that the layer's map marks as absent.
+    """
     moe, dtype = layer.moe_config, layer.params_dtype
     card = kernel_choice.card().for_dtype(dtype)
     has_lora = get_current_vllm_config().lora_config is not None
     card = card.for_options(has_lora=has_lora, moe_backend=moe.moe_backend)
+    if mapped:
+        card = host_experts.card_kernels_beside(card)
     if only:
         card = _restricted(card, only)
 
@@ -44,13 +84,14 @@ def method_on(
             moe.tp_rank,
             moe.tp_size,
             widen=os.environ.get("ANYCARD_WIDEN_EXPERTS") != "0",
-            accepts=lambda plan: _working_backend(plan, moe, dtype, only) is not None,
+            accepts=lambda plan: _working_backend(plan, moe, dtype, only, mapped) is not None,
             accepts_linear=lambda gemm: kernel_choice.accepts(gemm, dtype),
         )
 
     plan = plan_on(card)
     # The planner ends on our own kernel without asking whether that one works.
-    if plan.kernel.ours and not plan.kernel.last_resort and not _passes_selftest(plan, dtype):
+    is_untried = plan.kernel.ours and not plan.kernel.last_resort
+    if is_untried and not _passes_selftest(plan, dtype, mapped):
         reserves = [kernel for kernel in card.experts if kernel.in_reserve]
         rest = replace(card, experts=(*reserves, card_kernels.last_resort(for_experts=True)))
         plan = plan_on(rest.with_reserves())
@@ -59,7 +100,7 @@ def method_on(
     if plan.kernel.ours:
         method = kernel_registry.implementation(plan.kernel)(moe)
     else:
-        moe.moe_backend = _working_backend(plan, moe, dtype, only)
+        moe.moe_backend = _working_backend(plan, moe, dtype, only, mapped)
         method = _fused_method(plan, moe)
         plan = method.plan
     method.prepare(plan, local, dtypes)
@@ -84,7 +125,7 @@ def _fused_method(plan: ExpertsPlan, moe: Any) -> Any:
 
 
 def _working_backend(
-    plan: ExpertsPlan, moe: Any, dtype: torch.dtype, only: str | None
+    plan: ExpertsPlan, moe: Any, dtype: torch.dtype, only: str | None, mapped: bool
 ) -> str | None:
     """The --moe-backend under which vLLM runs `plan` on a kernel that passes the self-test, if any.
 
@@ -107,7 +148,9 @@ def _working_backend(
         actual = _as_vllm_runs(plan, moe, backend)
         if actual is None or (backend == "auto" and actual.kernel.name in passed_over):
             continue
-        if _passes_selftest(actual, dtype):
+        if mapped and not actual.kernel.maps_experts:
+            continue
+        if _passes_selftest(actual, dtype, mapped):
             return str(backend)
     return None
 
@@ -126,12 +169,12 @@ def _as_vllm_runs(plan: ExpertsPlan, moe: Any, backend: str) -> ExpertsPlan | No
     return None if is_emulated else method.plan
 
 
-def _passes_selftest(plan: ExpertsPlan, dtype: torch.dtype) -> bool:
+def _passes_selftest(plan: ExpertsPlan, dtype: torch.dtype, mapped: bool) -> bool:
     for (role, stored), gemm in plan.gemms.items():
         if not stored.quantized:
             continue
         gathers = stored.act_order and role != "down"
-        if not results.passes(trial.of_experts(plan.kernel.name, gemm, gathers, dtype)):
+        if not results.passes(trial.of_experts(plan.kernel.name, gemm, gathers, dtype, mapped)):
             return False
     return True
 

@@ -61,6 +61,11 @@ class GeneralExperts(ExpertLoader, FusedMoEMethodBase):  # type: ignore[misc]
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
 
+    def is_plain_swiglu(self, layer: Any) -> bool:
+        """Whether the layer is what `packed.mixture` computes."""
+        is_swiglu = layer.activation == MoEActivation.SILU and self._activation.clamp_limit is None
+        return is_swiglu and not (self.moe.has_bias or layer.apply_router_weight_on_input)
+
     def activate(self, layer: Any, projected: Tensor, ids: Tensor | None = None) -> Tensor:
         """`projected` is gate's outputs and then up's. With biases, `ids` gives each row's expert."""
         if self.moe.has_bias:
@@ -71,6 +76,9 @@ class GeneralExperts(ExpertLoader, FusedMoEMethodBase):  # type: ignore[misc]
             gate, up = projected.float().chunk(2, 1)
             gate, up = gate.clamp(max=OAI_LIMIT), up.clamp(-OAI_LIMIT, OAI_LIMIT)
             return (gate * torch.sigmoid(OAI_ALPHA * gate) * (up + 1)).to(projected.dtype)
+        return self.apply_activation(layer, projected)
+
+    def apply_activation(self, layer: Any, projected: Tensor) -> Tensor:
         out = projected.new_empty(len(projected), self.plan.down.shard.columns)
         apply_moe_activation(layer.activation, out, projected, activation_config=self._activation)
         return out

@@ -106,13 +106,11 @@ class ExpertLoader(weight_loaders.Lowered):
         arrived.setdefault(role, {})[suffix] = weight_loaders.held(tensor)
         if all(arrived.get(r, {}).keys() == _suffixes(s) for r, (_, s) in matrices.items()):
             tensors = self._arrived.pop(expert)
-            self._lower(
-                layer, expert, {r: StoredMatrix(*matrices[r], tensors[r]) for r in matrices}
-            )
-            self._written.add(expert)
+            self.lower(layer, expert, {r: StoredMatrix(*matrices[r], tensors[r]) for r in matrices})
         return True
 
-    def _lower(self, layer: Any, expert: int, sources: Mapping[Role, StoredMatrix]) -> None:
+    def lower(self, layer: Any, expert: int, sources: Mapping[Role, StoredMatrix]) -> None:
+        """Writes this rank's share of one expert, which `expert` numbers among the rank's own."""
         down = sources["down"]
         gemm = self.plan.gemms["down", down.stored]
         # This rank's gate and up give just the features that its down reads, in that order.
@@ -133,6 +131,7 @@ class ExpertLoader(weight_loaders.Lowered):
                 if role == "down" and gemm.shard.start > 0:
                     rows = torch.full_like(rows, PADDING)
                 self.write_bias(layer, expert, role, _bias_of(source, rows))
+        self._written.add(expert)
 
     @property
     def supports_eplb(self) -> bool:

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
 from anycard.plan.experts import Role
 from anycard_engine.formats.stored_matrix import StoredMatrix
@@ -52,9 +51,7 @@ class LoopedExperts(GeneralExperts):
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **others: Any
     ) -> Tensor:
-        is_swiglu = layer.activation == MoEActivation.SILU and self._activation.clamp_limit is None
-        has_extras = self.moe.has_bias or layer.apply_router_weight_on_input
-        if not (self._packed and is_swiglu) or has_extras:
+        if not (self._packed and self.is_plain_swiglu(layer)):
             return super().apply(layer, x, topk_weights, topk_ids, **others)
         if layer.expert_map is not None:
             topk_ids = torch.where(topk_ids < 0, -1, layer.expert_map[topk_ids])

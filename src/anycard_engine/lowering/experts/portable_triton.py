@@ -1,7 +1,5 @@
-"""Experts on our Triton kernels, held as one stack of matrices for each role and layout."""
+"""Experts on our Triton kernels."""
 
-from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,16 +9,12 @@ from vllm.model_executor.layers.fused_moe.activation import (
     MoEActivation,
 )
 
-from anycard.plan.experts import Matrix, Role
-from anycard.plan.gemm import Gemm
-from anycard_engine.formats.stored_matrix import StoredMatrix
+from anycard.plan.experts import Role
 from anycard_engine.kernels import experts as fused
 from anycard_engine.kernels import portable
 from anycard_engine.kernels.triton_launch import Weights
-from anycard_engine.lowering import rewrite
-from anycard_engine.lowering.experts.general import OAI_ALPHA, OAI_LIMIT, GeneralExperts
-from anycard_engine.lowering.linear_kernels.base import register
-from anycard_engine.lowering.rewrite import Buffers
+from anycard_engine.lowering.experts.general import OAI_ALPHA, OAI_LIMIT
+from anycard_engine.lowering.experts.stacks import ExpertsInStacks, Stack
 
 PLAIN_ACTIVATIONS: dict[MoEActivation, fused.Function] = {
     MoEActivation.GELU: "gelu",
@@ -43,88 +37,40 @@ def fused_activation(
     return fused.Activation(PLAIN_ACTIVATIONS[kind]) if kind in PLAIN_ACTIVATIONS else None
 
 
-class _Stack(nn.Module):
-    """The matrices of one role and layout, from whichever experts have it."""
-
-    words: Tensor
-    scales: Tensor | None
-    zeros: Tensor | None
-    row_scales: Tensor | None
-    sub_scales: Tensor | None
-    gather: Tensor | None
-    slots: Tensor  # Each expert's place in this stack, or -1. The last is for empty blocks.
-
-    def __init__(
-        self, matrix: Matrix, gemm: Gemm, members: Sequence[int], experts: int, dtype: torch.dtype
-    ) -> None:
-        super().__init__()
-        self.role, stored = matrix
-        self.gemm, self.members = gemm, members
-        register(self, Buffers.allocate(gemm, dtype, len(members)))
-        gathers = stored.act_order and self.role != "down"
-        gather = torch.zeros(len(members), gemm.columns, dtype=torch.int32) if gathers else None
-        self.register_buffer("gather", gather, persistent=False)
-        self._padding = gemm.padding if any(gemm.padding) and not gathers else None
-        slots = [members.index(e) if e in members else -1 for e in range(experts + 1)]
-        self.register_buffer("slots", torch.tensor(slots, dtype=torch.int32), persistent=False)
-
-    def as_stack(self) -> fused.Stack:
-        """Made for each call, since offloading replaces the parameters."""
-        gemm = self.gemm
-        weights = Weights(
-            *(self.words, self.scales, self.zeros, gemm.bits, gemm.group, gemm.encoding),
-            row_scales=self.row_scales,
-            sub_scales=self.sub_scales,
-        )
-        return fused.Stack(weights, self.slots, self.gather, gemm.padding)
-
-    def forward(self, out: Tensor, x: Tensor, routing: portable.Routing) -> None:
-        gemm = self.gemm
-        if self._padding:
-            x = nn.functional.pad(x, self._padding)
-        torch.ops.anycard.portable_experts(
-            out,
-            x,
-            self.words,
-            self.scales,
-            self.zeros,
-            self.gather,
-            routing.pairs,
-            self.slots[routing.block_experts],
-            gemm.bits,
-            gemm.group,
-            routing.block,
-            gemm.encoding,
-            self.row_scales,
-            self.sub_scales,
-        )
+def _for_kernels(stack: Stack) -> fused.Stack:
+    """Made for each call, since offloading replaces the parameters."""
+    gemm = stack.gemm
+    weights = Weights(
+        *(stack.words, stack.scales, stack.zeros, gemm.bits, gemm.group, gemm.encoding),
+        row_scales=stack.row_scales,
+        sub_scales=stack.sub_scales,
+    )
+    return fused.Stack(weights, stack.slots, stack.gather, gemm.padding)
 
 
-class PortableExperts(GeneralExperts):
-    def allocate(self, layer: Any, dtype: torch.dtype) -> None:
-        members: dict[Matrix, list[int]] = defaultdict(list)
-        for expert, matrices in sorted(self.local.items()):
-            for role, (_, stored) in matrices.items():
-                members[role, stored].append(expert)
-        self._stack_of = {matrix: index for index, matrix in enumerate(members)}
-        layer.stacks = nn.ModuleList(
-            _Stack(matrix, self.plan.gemms[matrix], experts, len(self.local), dtype)
-            for matrix, experts in members.items()
-        )
+def _multiply(stack: Stack, out: Tensor, x: Tensor, routing: portable.Routing) -> None:
+    gemm = stack.gemm
+    if any(gemm.padding) and stack.gather is None:
+        x = nn.functional.pad(x, gemm.padding)
+    torch.ops.anycard.portable_experts(
+        out,
+        x,
+        stack.words,
+        stack.scales,
+        stack.zeros,
+        stack.gather,
+        routing.pairs,
+        stack.slots[routing.block_experts],
+        gemm.bits,
+        gemm.group,
+        routing.block,
+        gemm.encoding,
+        stack.row_scales,
+        stack.sub_scales,
+    )
 
-    def write(
-        self, layer: Any, expert: int, role: Role, source: StoredMatrix, rows: Tensor
-    ) -> None:
-        stack = layer.stacks[self._stack_of[role, source.stored]]
-        slot = stack.members.index(expert)
-        whole = Buffers(stack.words, stack.scales, stack.zeros, stack.row_scales, stack.sub_scales)
-        rewrite.write(whole.at(slot), source, stack.gemm, rows)
-        if stack.gather is not None:
-            stack.gather[slot].copy_(rewrite.input_columns(source, stack.gemm))
 
-    def process_weights_after_loading(self, layer: Any) -> None:
-        self.close_inlets(layer)
-
+class PortableExperts(ExpertsInStacks):
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any
     ) -> Tensor:
@@ -133,7 +79,7 @@ class PortableExperts(GeneralExperts):
             return super().apply(layer, x, topk_weights, topk_ids)
         stacks: dict[Role, list[fused.Stack]] = {"gate": [], "up": [], "down": []}
         for stack in layer.stacks:
-            stacks[stack.role].append(stack.as_stack())
+            stacks[stack.role].append(_for_kernels(stack))
         whole = fused.Layer(
             *(stacks["gate"], stacks["up"], stacks["down"]),
             activation=activation,
@@ -151,10 +97,10 @@ class PortableExperts(GeneralExperts):
         for stack in layer.stacks:
             if stack.role != "down":
                 start = inner if stack.role == "up" else 0
-                stack(projected.narrow(1, start, inner), x, routing)
+                _multiply(stack, projected.narrow(1, start, inner), x, routing)
         hidden = self.activate(layer, projected, ids)
         out = x.new_zeros(ids.numel(), x.shape[1])
         for stack in layer.stacks:
             if stack.role == "down":
-                stack(out, hidden, routing)
+                _multiply(stack, out, hidden, routing)
         return out

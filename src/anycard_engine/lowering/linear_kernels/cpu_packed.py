@@ -3,12 +3,30 @@
 from torch import Tensor, nn
 from vllm.logger import init_logger
 
+from anycard.plan.gemm import Gemm
 from anycard_engine.kernels import packed
 from anycard_engine.lowering import cpu_step
 from anycard_engine.lowering.linear_kernels.base import GemmWeights, LinearKernel, register
 from anycard_engine.lowering.rewrite import Buffers
 
 logger = init_logger("vllm.anycard")
+
+
+def matrix_of(gemm: Gemm, in_panels: Buffers, gather: Tensor | None, inputs: int) -> packed.Matrix:
+    return packed.Matrix(
+        in_panels.words,
+        in_panels.scales,
+        in_panels.zeros,
+        gather,
+        bits=gemm.bits,
+        group=gemm.group,
+        rows=gemm.shard.rows,
+        inputs=inputs,
+        lead=gemm.lead,
+        encoding=gemm.encoding,
+        row_scales=in_panels.row_scales,
+        sub_scales=in_panels.sub_scales,
+    )
 
 
 class CPUPacked(LinearKernel):
@@ -23,24 +41,12 @@ class CPUPacked(LinearKernel):
             for tensor in (weights.scales, weights.zeros, weights.sub_scales)
         )
         row_scales = None if weights.row_scales is None else weights.row_scales.data
-        register(weights, Buffers(words, scales, zeros, row_scales, sub_scales))
+        buffers = Buffers(words, scales, zeros, row_scales, sub_scales)
+        register(weights, buffers)
         if weights.gather is not None:  # The kernel reads no input for a column marked -1.
             weights.gather[: gemm.lead] = -1
             weights.gather[gemm.lead + gemm.shard.columns :] = -1
-        self.matrix = packed.Matrix(
-            words,
-            scales,
-            zeros,
-            weights.gather,
-            bits=gemm.bits,
-            group=gemm.group,
-            rows=gemm.shard.rows,
-            inputs=weights.in_features,
-            lead=gemm.lead,
-            encoding=gemm.encoding,
-            row_scales=row_scales,
-            sub_scales=sub_scales,
-        )
+        self.matrix = matrix_of(gemm, buffers, weights.gather, weights.in_features)
         self._linear = packed.Linear([self.matrix])
 
     def apply(self, weights: GemmWeights, x: Tensor, bias: Tensor | None) -> Tensor:
