@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from anycard import resources
-from anycard.build import pins
+from anycard.build import packed, pins
 from anycard.build.audit import families, image
-from anycard.build.images import build, dotenv, install, preflight, recipe, upstream
+from anycard.build.images import build, context, dotenv, install, preflight, recipe, upstream
 from anycard.build.images.context import sha256
 from anycard.build.images.manifest import Manifest
 from anycard.errors import AnycardError
@@ -117,6 +117,51 @@ def test_the_audit_finds_a_driver_that_fails_on_a_geforce(tmp_path):
     Machine(tmp_path).write("usr/local/cuda-13.2/compat/libcuda.so.595.58.03")
     [fault] = image.forward_compatibility(tmp_path)
     assert "error 804" in fault
+
+
+@pytest.fixture
+def broken_cpu_kernels(tmp_path, monkeypatch):
+    """The library is there, and the process that loads it dies as it would on an old CPU."""
+    (tmp_path / packed.LIBRARY).touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(image, "LOAD_CPU_KERNELS", "import os; os.kill(os.getpid(), 4)")
+
+
+def test_the_audit_finds_that_our_cpu_kernels_are_absent_on_any_cpu():
+    for flags in (packed.CPU_FLAGS, frozenset()):
+        assert list(image.cpu_kernels_fault(flags)) == ["our CPU kernels are absent"]
+
+
+def test_the_audit_finds_that_our_cpu_kernels_do_not_load(broken_cpu_kernels):
+    [fault] = image.cpu_kernels_fault(packed.CPU_FLAGS)
+    assert fault.startswith("our CPU kernels do not load")
+
+
+def test_the_audit_does_not_load_our_cpu_kernels_without_avx2(broken_cpu_kernels, capsys):
+    assert not list(image.cpu_kernels_fault(packed.CPU_FLAGS - {"avx2"}))
+    assert "warning: this CPU lacks avx2," in capsys.readouterr().err
+
+
+def test_the_stage_that_compiles_our_cpu_kernels_needs_no_other_module_or_package(tmp_path):
+    context.copy_cpu_kernels(tmp_path)
+    code = "from anycard.build import packed; print(*packed.source_files())"
+    command = [sys.executable, "-S", "-P", "-c", code]
+    done = subprocess.run(command, env={"PYTHONPATH": tmp_path}, capture_output=True, text=True)
+    sources = [tmp_path / f.relative_to(resources.PACKAGE.parent) for f in packed.source_files()]
+    assert done.stdout.split() == list(map(str, sources)), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("version", "installed", "compiler"),
+    [("11.4.0", ["g++-12"], "g++-12"), ("12.2.0", [], "g++"), ("14.2.0", [], "g++")],
+)
+def test_an_old_compiler_is_not_given_our_cpu_kernels(version, installed, compiler):
+    script = (
+        f"source {resources.IMAGES}/build-env.sh; g++() {{ echo {version}; }};"
+        'apt_install() { echo "$@"; }; python3() { echo "$5"; }; build_cpu_kernels'
+    )
+    printed = subprocess.check_output(["bash", "-c", script], text=True)
+    assert printed.split() == [*installed, compiler]
 
 
 def test_no_option_tags_an_image_that_skipped_its_audit():

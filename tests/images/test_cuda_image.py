@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -20,8 +21,8 @@ def built(debian):
     return done
 
 
-def test_it_compiles_nothing_and_skips_nothing(built):
-    assert "compiles nothing" in built.stderr
+def test_it_compiles_nothing_for_the_gpu_and_skips_nothing(built):
+    assert "compiles nothing for the GPU" in built.stderr
     assert "build_vllm" not in built.stderr
     assert "stand-in" not in built.stderr
 
@@ -58,6 +59,22 @@ def test_the_audit_notices_a_missing_part(built, hidden, said):
     audit = confined(TAG, "audit", options=[f"--tmpfs={site.strip()}/{hidden}"])
     assert audit.returncode == 1
     assert said in audit.stderr
+
+
+def test_our_cpu_kernels_agree_with_torch_and_share_its_threads(built):
+    check = Path(__file__).with_name("cpu_kernels_check.py").read_text()
+    done = confined(TAG, "python", "-c", check)
+    assert done.returncode == 0, done.stderr
+    checked = json.loads(done.stdout)
+    assert max(checked["errors"].values()) < 0.02, checked["errors"]
+    assert len(checked["openmp"]["after"]) == 1
+
+
+def test_the_audit_notices_that_our_cpu_kernels_are_missing(built):
+    audit = confined(TAG, "audit", options=["--tmpfs=/opt/anycard/cpu-kernels"])
+    assert audit.returncode == 1
+    # With no other fault, this also shows that the plugin loads without them.
+    assert audit.stderr.endswith("fails its audit: our CPU kernels are absent\n")
 
 
 def test_with_no_card_it_says_so_in_one_line(built):

@@ -66,6 +66,7 @@ def test_the_full_build_fails_its_audit_and_tags_nothing(build, target):
     assert "native extensions do not import" in said
     assert "patches" not in said
     assert "plugin" not in said
+    assert "CPU kernels" not in said
     assert MISSING[target] in said
     assert image_id(f"anycard:{target}") == before
 

@@ -4,12 +4,15 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
+from anycard.build import packed
 from anycard.build.audit import families
 from anycard.build.images.context import sha256
 from anycard.build.images.manifest import Manifest
 from anycard.errors import AnycardError
+from anycard.hardware import isa
 from anycard.hardware.drivers import NVIDIA_FOR_OUR_PTX
 from anycard.process import CommandFailed, run, say
 
@@ -25,6 +28,7 @@ LOAD_PLUGIN = (
     "from vllm.model_executor.layers.quantization import get_quantization_config as config;"
     "assert config('gptq').__module__ == 'anycard_engine.lowering.quant_configs', 'stock still reads GPTQ'"
 )
+LOAD_CPU_KERNELS = "from anycard_engine.kernels import packed; packed.paths()"
 
 
 def faults(root: Path, site: Path, built: Manifest) -> list[str]:
@@ -33,6 +37,7 @@ def faults(root: Path, site: Path, built: Manifest) -> list[str]:
         *_wrong_torch(built.platform),
         *_plugin_fault(),
         *_failed_probes(built.platform),
+        *cpu_kernels_fault(isa.host_flags()),
         *forward_compatibility(Path("/")),
         *missing_code(site, built),
     ]
@@ -59,6 +64,21 @@ def missing_code(site: Path, built: Manifest) -> Iterator[str]:
             say(f"warning: {gap}, only PTX, which needs driver R{NVIDIA_FOR_OUR_PTX} or later")
         else:
             yield gap
+
+
+def cpu_kernels_fault(cpu_flags: frozenset[str]) -> Iterator[str]:
+    """An older CPU can still serve on its GPU, or build the image for another machine."""
+    if not find_spec(Path(packed.LIBRARY).stem):
+        yield "our CPU kernels are absent"
+    elif lacking := ", ".join(sorted(packed.CPU_FLAGS - cpu_flags)):
+        say(f"warning: this CPU lacks {lacking}, so it cannot load our CPU kernels to test them")
+    else:
+        try:
+            _python(LOAD_CPU_KERNELS)
+        except CommandFailed as error:
+            yield f"our CPU kernels do not load ({error.cause})"
+        else:
+            say("our CPU kernels load")
 
 
 def forward_compatibility(root: Path) -> Iterator[str]:

@@ -13,6 +13,8 @@ from anycard.build.series import Patch
 from anycard.hardware import isa
 
 JUNK = shutil.ignore_patterns("__pycache__", "data", "build.log")
+# All that `anycard.build.packed` imports to compile against an installed torch.
+CPU_KERNELS_BUILDER = ("build/packed.py", "cache.py", "errors.py", "process.py", "resources.py")
 
 
 def fill_for_cpu(context: Path) -> None:
@@ -26,6 +28,7 @@ def fill_for_gpu(context: Path, recipe: Recipe) -> Manifest:
     """Patches to Python are kept apart from those to C++, so editing one recompiles nothing."""
     pinned, patches, tree = pins.load(), series.load(), vllm_files()
     _copy_ours(context)
+    copy_cpu_kernels(context / "cpu-kernels")
     for folder in ("requirements", "overlay"):
         shutil.copytree(tree / folder, context / folder)
     shutil.copy(source.archive(pinned.vllm_version), context / "vllm.tar.gz")
@@ -53,6 +56,13 @@ def fill_for_gpu(context: Path, recipe: Recipe) -> Manifest:
     )
     manifest.write(context / "image.json")
     return manifest
+
+
+def copy_cpu_kernels(target: Path) -> None:
+    """Their sources and the few modules that compile them, so that other edits reuse the layer."""
+    files = [*packed.source_files(), *(resources.PACKAGE / name for name in CPU_KERNELS_BUILDER)]
+    root = resources.PACKAGE.parent
+    _copy_files((str(file.relative_to(root)) for file in files), root, target)
 
 
 def _requirements(pinned: pins.Pins) -> dict[str, Sequence[str]]:

@@ -36,13 +36,14 @@ class Cost:
 
 
 # The cpu and cuda figures are measured (docs/reference/images.md), and the others are estimates.
+# Each GPU image has a minute added, to compile our CPU kernels on two cores.
 COSTS = {
     "cpu": Cost(download_gb=2, install_minutes=12),
-    "cuda": Cost(download_gb=5, install_minutes=10),
-    "rocm": Cost(download_gb=12, install_minutes=10),
-    "xpu": Cost(download_gb=5, install_minutes=8),
+    "cuda": Cost(download_gb=5, install_minutes=11),
+    "rocm": Cost(download_gb=12, install_minutes=11),
+    "xpu": Cost(download_gb=5, install_minutes=9),
 }
-OFFICIAL_IMAGE = Cost(download_gb=12, install_minutes=5)
+OFFICIAL_IMAGE = Cost(download_gb=12, install_minutes=6)
 OFFICIAL_IMAGE_DISK = 50 * GIB
 COMPILE_DISK = 35 * GIB  # A toolchain's image, the object files and the compiler's cache.
 
@@ -96,7 +97,9 @@ def summary(wanted: Recipe, machine: Builder) -> str:
             f"{first} {download} and compiles kernels for {' '.join(wanted.archs)}, which takes "
             f"{compile_time(wanted, machine)} here, {_jobs(wanted, machine)} at a time"
         )
-    work = "compiles the CPU's kernels" if wanted.target == "cpu" else "compiles nothing"
+    work = "compiles nothing for the GPU"
+    if wanted.target == "cpu":
+        work = "compiles the CPU's kernels"
     return f"{first} {download} and {work}, which takes about {minutes} minutes at 100 Mbit/s"
 
 
@@ -165,7 +168,7 @@ def _disk_and_memory_findings(wanted: Recipe, machine: Builder) -> Iterator[Find
             "oom",
             f"{space.size(machine.memory_bytes)} of memory is free, "
             f"and one compiler can take {GIB_PER_JOB[wanted.platform]} GiB",
-            "Close other programs, or set PREBUILT=1, which compiles nothing.",
+            "Close other programs, or set PREBUILT=1, which compiles nothing for the GPU.",
         )
 
 

@@ -31,7 +31,7 @@ def install(root: Path, site: Path, built: manifest.Manifest) -> None:
     for file in built.patched_files:
         shutil.copyfile(root / "overlay" / file, site / file)
         compileall.compile_file(site / file, quiet=1, force=True)
-    (site / "anycard.pth").write_text(f"{root / 'src'}\n")
+    (site / "anycard.pth").write_text(f"{root / 'src'}\n{root / 'cpu-kernels'}\n")
     engine.register_plugin(site)
     # A read-only container cannot cache bytecode.
     compileall.compile_dir(root / "src", quiet=1)
