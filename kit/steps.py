@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
+from anycard.build import packed as cpu_kernels
 from kit import cases, layout, native
 
 if TYPE_CHECKING:
@@ -45,16 +46,24 @@ def compile_kernels(task: Task) -> Result:
     native.build(task.layout.part("csrc"), built, task.layout.arch, task.jobs, wanted)
     for engine in get_args(layout.Engine):
         for extension in native.EXTENSIONS:
-            link = task.layout.part("vllm") / engine / "vllm" / extension.library
-            link.unlink(missing_ok=True)
-            link.symlink_to(built / extension.library)
+            _link(built / extension.library, task.layout.part("vllm") / engine / "vllm")
+    torch = cpu_kernels.InstalledTorch.of(sys.executable)
+    ours = cpu_kernels.build_against(torch, jobs=task.jobs) / cpu_kernels.LIBRARY
+    _link(ours, task.layout.part("vllm") / "patched")
     used = os.times()
     return {
         "ok": True,
         "libraries": [str(built / extension.library) for extension in native.EXTENSIONS],
+        "cpu_library": str(ours),
         "operators": native.load(built),
         "cpu_seconds": round(used.children_user + used.children_system),
     }
+
+
+def _link(library: Path, folder: Path) -> None:
+    link = folder / library.name
+    link.unlink(missing_ok=True)
+    link.symlink_to(library)
 
 
 def serve(task: Task) -> Result:

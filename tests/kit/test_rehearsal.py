@@ -11,6 +11,7 @@ import pytest
 from kit import layout
 
 HERE = Path(__file__).parent
+SERVED = ("gptq-dense", "awq-moe", "eager-moe")
 NO_HURRY = ("--arch=sm_90", "--minutes=600", "--task-minutes=300")
 # What vLLM's modules name, and the kit's versions lack, on a path that the kit never takes.
 NEVER_REACHED = {
@@ -67,7 +68,7 @@ def rehearsal(borrowed_python, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served(rehearsal):
-    return {name: rehearsal.run(f"serve/{name}") for name in ("gptq-dense", "awq-moe")}
+    return {name: rehearsal.run(f"serve/{name}") for name in SERVED}
 
 
 def test_the_kernels_compile_to_sm_90_and_load(rehearsal):
@@ -81,8 +82,14 @@ def test_the_kernels_compile_to_sm_90_and_load(rehearsal):
         assert "6MarlinI" in kernels
 
 
+def test_the_patched_engine_has_our_cpu_kernels_and_they_agree_with_torch_2_11(rehearsal, served):
+    checked = rehearsal.script("../images/cpu_kernels_check.py")
+    assert max(checked["errors"].values()) < 0.02, checked["errors"]
+    assert len(checked["openmp"]["after"]) == 1
+
+
 def test_dense_and_moe_checkpoints_are_served_rightly_under_torch_2_11(rehearsal, served):
-    """A task passes only if it is near transformers, compiled, and planned for Marlin."""
+    """A task passes only if it is near transformers, compiled unless eager, and planned for Marlin."""
     assert json.loads((rehearsal.out / "report.json").read_text())["machine"]["torch"] == "2.11.0"
     for _, log in served.values():
         assert "TRITON_ATTN" in log

@@ -14,10 +14,12 @@ from triton.runtime.interpreter import InterpretedFunction
 NOTES = Path(os.environ["KIT_NOTES"])
 # A start on a card imports these too.
 ONLY_ON_A_CARD = (
+    "vllm.compilation.breakable_cudagraph",
     "vllm.compilation.cuda_graph",
     "vllm.distributed.device_communicators.cuda_communicator",
     "vllm.distributed.localization",
     "vllm.utils.extensible_tensor",
+    "vllm.v1.kv_offload.cpu.host_register",
     "vllm.v1.worker.extensible_kv_cache",
 )
 

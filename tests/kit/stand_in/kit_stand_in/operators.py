@@ -7,6 +7,7 @@ on the card.
 import torch
 import vllm._moe_C_stable_libtorch  # noqa: F401
 from runner import vendor_ops
+from vllm import ir
 
 from kit import native
 from rehearsal import layouts
@@ -19,6 +20,19 @@ def silu_and_mul(out, x):
     out.copy_(torch.nn.functional.silu(gate) * up)
 
 
+def fused_add_rms_norm(x, residual, weight, epsilon):
+    residual += x
+    vendor_ops.rms_norm(x, residual, weight, epsilon)
+
+
+def rotary_embedding(positions, query, key, head_size, cache, is_neox):
+    """vLLM's own reference, in place, as the compiled operator is."""
+    reference = ir.ops.rotary_embedding.impls["native"].impl_fn
+    rotated = reference(positions, query, key, head_size, cache, is_neox)
+    query.copy_(rotated[0])
+    key.copy_(rotated[1])
+
+
 def awq_marlin_repack(words, columns, rows, bits):
     return layouts.marlin_repack(layouts.from_awq(words).T, columns, rows, bits)
 
@@ -26,6 +40,8 @@ def awq_marlin_repack(words, columns, rows, bits):
 def install():
     written = {
         "silu_and_mul": silu_and_mul,
+        "fused_add_rms_norm": fused_add_rms_norm,
+        "rotary_embedding": rotary_embedding,
         "gptq_marlin_repack": layouts.marlin_repack,
         "awq_marlin_repack": awq_marlin_repack,
     }
