@@ -41,6 +41,30 @@ def test_a_hybrid_27b_starts_with_32k_tokens_on_24_gb(card, launch, tmp_path):
     assert real["image_tokens"] == pytest.approx(pixels / PIXELS_PER_TOKEN, rel=0.03)
 
 
+SMALL_CARDS = {"arc-b580": "bmg", "rx-9070-xt": "gfx1201", "rtx-5060-ti": "sm_120"}
+
+
+@pytest.mark.parametrize(
+    "card",
+    ["rtx-5060-ti", *(pytest.param(one, marks=thorough) for one in ("arc-b580", "rx-9070-xt"))],
+)
+def test_a_35b_moe_starts_with_its_experts_in_two_pools(card, tmp_path):
+    checkpoint = hybrids.qwen_35b()
+    verdict = api.check(hollow.save(tmp_path, *checkpoint), card, ram_gib=64)
+    words, memory = shlex.split(needs.as_words(verdict.needs)), verdict.memory[0]
+    job = chosen_settings.start, (checkpoint, words, memory.kv_cache)
+    (real,) = jobs.run([job], SMALL_CARDS[card])
+    assert "failed" not in real, real["traceback"]
+    assert 0 < int(verdict.needs["host-experts"]) < 256
+    assert real["on_card"] == pytest.approx(verdict.weights_bytes_per_gpu, rel=0.01)
+    assert real["in_host"] == pytest.approx(verdict.host_bytes, rel=0.01)
+    assert real["staging"] == pytest.approx(2 * verdict.plans[0].host_bytes / 40, rel=0.01)
+    planned = {(kind.layout, kind.rewrites, kind.kernel): kind.bytes for kind in verdict.layers}
+    assert real["plans"].items() <= planned.items()
+    assert (real["context"], real["graphs"]) == (32768, "PIECEWISE")
+    assert real["blocks"] >= real["requests"]
+
+
 def test_only_a_table_that_is_not_the_head_moves_to_the_host():
     asked = {
         "plain": (Case("gptq"), OFFLOAD),

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 from safetensors.torch import _TYPES as TORCH_DTYPES
 
-from rehearsal import meta_card, rehearse, stand_in
+from rehearsal import meta_card, rehearse, split_layers, stand_in
 from support import checkpoints, hollow
 from support.checkpoints import Case
 
@@ -104,17 +104,22 @@ def start(folder, checkpoint, words, cache_bytes):
     config.device_config.device = meta_card.META
     typed = {name: (TORCH_DTYPES[dtype], shape) for name, (dtype, shape) in checkpoint[1].items()}
     with set_current_vllm_config(config):
-        with offloading(config), rehearse.hollow_files(typed):
+        with offloading(config), rehearse.hollow_files(typed), rehearse.writing_each_kind_once():
             model = get_model(vllm_config=config)
+            split_layers.connect(model, config)
             if config.speculative_config:
                 model.drafter = load_eagle_model(model, config)
         layers, groups = rehearse.cache_groups(config)
         (cache,) = get_kv_cache_configs(config, [layers], [cache_bytes], groups)
     budget = MultiModalBudget(config, MULTIMODAL_REGISTRY)
     in_host = sum(offloaded(model).values())
+    held = rehearse.held_by(model)
     return {
-        "on_card": rehearse.held_by(model)["bytes"] - in_host,
-        "in_host": in_host,
+        "on_card": held["bytes"] - in_host,
+        "in_host": in_host + held["host_bytes"],
+        "staging": held["staging_bytes"],
+        "plans": held["plans"],
+        "graphs": config.compilation_config.cudagraph_mode.name,
         "context": config.model_config.max_model_len,
         "requests": config.scheduler_config.max_num_seqs,
         "blocks": cache.num_blocks,

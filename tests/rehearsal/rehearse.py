@@ -367,21 +367,35 @@ def slow_kernels(result):
     return {kernel for kernel, found, _ in parts if found}
 
 
+@contextlib.contextmanager
+def writing_each_kind_once():
+    """On the meta device only shapes matter, and tens of thousands of experts share theirs."""
+    from anycard_engine.lowering import rewrite
+    from anycard_engine.lowering.experts.host.pool import HostExperts
+
+    def once(real):
+        seen = set()
+
+        def write(*arguments):
+            source, gemm, rows = arguments[-3:]
+            kind = (gemm, source.stored, len(rows), *(t.shape for t in source.tensors.values()))
+            if kind not in seen:
+                seen.add(kind)
+                real(*arguments)
+
+        return write
+
+    with (
+        mock.patch.object(rewrite, "write", once(rewrite.write)),
+        mock.patch.object(HostExperts, "write_matrix", once(HostExperts.write_matrix)),
+    ):
+        yield
+
+
 def rehearse_hollow(folder, case, config):
     """The last rank of a model at full size, loaded on the meta device."""
-    from anycard_engine.lowering import rewrite
-
     tensors, size = checkpoints.save_hollow(folder, case, config)[1], Counter()
-    real, seen = rewrite.write, set()
-
-    def write_each_kind_once(target, source, gemm, rows):
-        # On the meta device only shapes matter, and tens of thousands of experts share theirs.
-        kind = (gemm, source.stored, len(rows), *(t.shape for t in source.tensors.values()))
-        if kind not in seen:
-            seen.add(kind)
-            real(target, source, gemm, rows)
-
-    with mock.patch.object(rewrite, "write", write_each_kind_once), counted_writes(size):
+    with writing_each_kind_once(), counted_writes(size):
         model, _ = load(folder, case, rank=case.tp - 1, hollow=tensors)
     kernels, layers = defaultdict(set), quantized_layers(model)
     for name, layer in layers.items():

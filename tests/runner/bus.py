@@ -11,7 +11,7 @@ import torch
 
 _clock = itertools.count(1)
 _host_buffers = []
-_last_read = {}  # When the card's own stream last copied out of each buffer.
+_last_read = {}  # When the card's own stream last copied out of each buffer that weights land in.
 _step = []
 
 
@@ -50,7 +50,7 @@ class Event:
 
 
 def begin_step():
-    """A list that gets each copy from now on, as (direction, bytes), and each turn of the CPU."""
+    """A list that gets each copy from now on, as (kind, bytes), and each turn of the CPU."""
     global _step
     _step = []
     return _step
@@ -69,13 +69,16 @@ def _copy(target, source, non_blocking=False):
     if not (_host_buffers and torch.is_tensor(source)):
         return copy(target, source)
     if not non_blocking or _is_on_host(target) == _is_on_host(source):
-        _last_read[_storage(source)] = next(_clock)
+        if _storage(source) in _last_read:
+            _last_read[_storage(source)] = next(_clock)
         return copy(target, source)
     stream = _streams[-1]
     is_weights = source.dim() == 1
     _step.append(("weights" if is_weights else "activations", source.nbytes))
     if is_weights:
-        assert stream.waited_for >= _last_read.get(_storage(target), 0), "the card still reads it"
+        assert stream.waited_for >= _last_read.setdefault(_storage(target), 0), (
+            "the card still reads it"
+        )
     elif _is_on_host(source):  # The kernels behind it in the stream wait for it.
         return copy(target, source)
     stream.pending.append((next(_clock), target, source.clone()))

@@ -75,11 +75,15 @@ class _TorchsKernels(TorchDispatchMode):
 def install():
     from triton.runtime.interpreter import GridExecutor
     from vllm.compilation import breakable_cudagraph
+    from vllm.distributed.device_communicators.base_device_communicator import (
+        DeviceCommunicatorBase,
+    )
     from vllm.platforms import current_platform
     from vllm.v1.worker.gpu import cudagraph_utils
 
     torch.cuda.CUDAGraph = Graph
     GridExecutor.__call__ = one_kernel(GridExecutor.__call__)
+    DeviceCommunicatorBase.all_reduce = one_kernel(DeviceCommunicatorBase.all_reduce)
     type(current_platform).graph_pool_handle = staticmethod(lambda: (0, 0))
     torch.ops._C.weak_ref_tensor = lambda tensor: tensor
     capture = breakable_cudagraph.BreakableCUDAGraphCapture

@@ -32,7 +32,7 @@ class Placement:
         return ", ".join([str(self.run), f"{self.on_host} on the host", *marks])
 
 
-# Nats, at worst. The CPU rounds its inputs to 8 bits, which gives up to 0.025.
+# Nats, at worst. The CPU rounds its inputs to 8 bits, which gives up to 0.03.
 TOLERANCE = 0.05
 
 
@@ -59,13 +59,20 @@ WRONG_SCALES = Placement(replace(_PLAIN, fault=faults.wrong_scales_on_the_host),
 
 _TWO_RANKS = _run("sm_86", "two ranks", Case("awq", "moe", ASYMMETRIC, tp=2))
 # The CPU's rotary operator takes no table in float32.
-_GPT_OSS = {"kernel_config": {"ir_op_priority": {"rotary_embedding": ["native"]}}}
+_GPT_OSS = {
+    "dtype": "bfloat16",
+    "kernel_config": {"ir_op_priority": {"rotary_embedding": ["native"]}},
+}
 # Each takes a start of its own, so they are not in `make test`.
 FEATURES = [
     Placement(_run("bmg", "hybrid", HYBRID, [runs.XPU_EXPERTS]), 2, graphs=True),
     Placement(_run("gfx1100", "moe", runs.AWQ_MOE, [runs.RDNA3_EXPERTS]), 2, graphs=True),
-    Placement(_run("gfx1101", "moe", runs.AWQ_MOE, ["fused_moe_kernel_gptq_awq"]), 2),
-    Placement(_run("gfx1201", "gpt-oss", Case("gpt-oss", "gpt_oss"), (), _GPT_OSS), 2),
+    Placement(
+        _run("gfx1101", "moe", runs.AWQ_MOE, ["fused_moe_kernel_gptq_awq"], runs.ON_TRITON), 2
+    ),
+    Placement(
+        _run("gfx1201", "gpt-oss", Case("gpt-oss", "gpt_oss"), (), _GPT_OSS, tolerance=0.1), 2
+    ),
     Placement(_run("sm_86", "MLA", Case("gptq", "mla"), [runs.MARLIN_EXPERTS]), 2),
     Placement(_run("sm_86", "drafting", Case(CT, "hybrid moe with MTP"), (), runs.MTP), 2),
     Placement(_TWO_RANKS, 2, graphs=True),

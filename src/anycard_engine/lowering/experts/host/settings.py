@@ -44,6 +44,8 @@ def configure(vllm_config: Any) -> None:
         if streamed := vllm_config.offload_config.stream_experts_from:
             most = min(most, streamed - 1)
         graphs.max_prefill_cudagraph_capture_tokens = most
+        if not most:
+            graphs.cudagraph_mode = CUDAGraphMode.NONE
 
 
 def _refuse_other_options(vllm_config: Any) -> None:
