@@ -33,17 +33,20 @@ NO_STREAMING = Concession(
 )
 
 
-def settle(study: Analysis, cards: Cards, settings: Settings) -> Outcome:
-    """`search.settle`, and then a split if the model does not fit and the user left that open."""
+def settle(study: Analysis, cards: Cards, settings: Settings, explains: bool = True) -> Outcome:
+    """`search.settle`, and then a split if the model does not fit and the user left that open.
+
+    With `explains`, a no says how much RAM would do, which takes one more search.
+    """
     if settings.host_experts:
         return _Search(study, cards, settings).best() or search.settle(study, cards, settings)
     whole = search.settle(study, cards, settings)
     if not (whole.fit.lacks_memory and may_split(whole)):
         return whole
-    roomy = chosen(study, cards, replace(settings, host_bytes=ENDLESS_RAM))
-    if roomy is None:
-        return whole
-    return chosen(study, cards, settings) or _short_of_ram(whole, roomy)
+    if _may_have_ram(whole) and (found := chosen(study, cards, settings)):
+        return found
+    roomy = explains and chosen(study, cards, replace(settings, host_bytes=ENDLESS_RAM))
+    return _short_of_ram(whole, roomy) if roomy else whole
 
 
 def may_split(whole: Outcome) -> bool:
@@ -69,6 +72,18 @@ def reach(study: Analysis, cards: Cards, settings: Settings) -> int:
     unbounded = replace(settings, args=args, length=None)
     found = _Search(study, cards, unbounded, study.config.longest).best()
     return found.fit.longest if found else 0
+
+
+def _may_have_ram(whole: Outcome) -> bool:
+    """False if the experts alone are more than the cards and the RAM hold. It saves a search."""
+    experts = sum(
+        len(entries) * layer.stored_bytes
+        for rank in whole.fit.seats
+        for entries, planned in rank.load.groups
+        for layer in planned
+        if layer.experts_kernel
+    )
+    return experts < whole.settings.host_bytes + sum(rank.memory.total for rank in whole.fit.seats)
 
 
 def _short_of_ram(whole: Outcome, roomy: Outcome) -> Outcome:

@@ -44,6 +44,8 @@ SETTLED_BY = {
 }
 # A checkpoint that cannot be read for one of these reasons is intact, and gets a no.
 REFUSAL_CODES = ("unsupported-architecture", "unknown-quantization")
+# An alternative with more cards than this has enough of them to hold the whole model.
+MOST_CARDS_BESIDE_RAM = 2
 
 
 @dataclass(frozen=True)
@@ -132,13 +134,15 @@ def judge(
     def analyze(quantization: str | None) -> analysis.Analysis:
         return analysis.of(subject, config, quantization, pools=used_for == "pooling")
 
-    def settle(other_cards: Sequence[catalog.Gpu], other_args: Args) -> search.Outcome:
+    def settle(
+        other_cards: Sequence[catalog.Gpu], other_args: Args, explains: bool = False
+    ) -> search.Outcome:
         other_settings = settings.read(other_args, other_cards, host_bytes)
         study = analyze(_quantization(other_args))
         if as_written:
             fit = fitting.run(study, other_cards, other_settings, as_written)
             return split_at_start.applied(study, other_cards, search.Outcome(fit, other_settings))
-        return split_search.settle(study, other_cards, other_settings)
+        return split_search.settle(study, other_cards, other_settings, explains)
 
     def split_anew() -> search.Outcome | None:
         """The split that we would choose, whatever --host-experts says."""
@@ -149,9 +153,11 @@ def judge(
         return split_search.chosen(analyzed, cards, left_open)
 
     def attempt(other_cards: Sequence[catalog.Gpu], other_args: Args) -> Fit:
+        if len(other_cards) > max(len(cards), MOST_CARDS_BESIDE_RAM):
+            other_args = {host_experts.OPTION: "0", **other_args}
         return settle(other_cards, other_args).fit
 
-    outcome = settle(cards, args)
+    outcome = settle(cards, args, explains=suggests)
     fit, given = outcome.fit, outcome.settings
     analyzed = analyze(_quantization(args))
 
