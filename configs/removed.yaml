@@ -146,6 +146,14 @@ options:
     takes: value
     why: requests can no longer name logits processors
     fix: Load them at the start with 'logits-processors'.
+  - names: [n-cpu-moe]
+    takes: value
+    why: llama.cpp moves whole layers' experts, and here each layer has some in the host's RAM
+    fix: Remove it, and a model that does not fit is split for you. To choose, set 'host-experts'.
+  - names: [cpu-moe]
+    takes: switch
+    why: the experts in the host's RAM are now counted
+    fix: Remove it, and a model that does not fit is split for you. To choose, set 'host-experts'.
   - names: [load-in-low-bit]
     takes: value
     why: it belongs to the IPEX-LLM fork

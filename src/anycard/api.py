@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from anycard.check import card_selection, quant_split, verdict
+from anycard.check import card_selection, quant_split, settings, verdict
 from anycard.check.verdict import QuantFit, Verdict
 from anycard.checkpoint import reader
 from anycard.checkpoint.faults import Unreadable
@@ -65,7 +65,7 @@ __all__ = [
     "profiles",
 ]
 
-MAX_RAM_GIB = 65536
+MAX_RAM_GIB = settings.MAX_RAM_GIB
 MAX_RAM_GB_PER_S = 10000
 _LOGGER = logging.getLogger("anycard")
 _LOGGER.addHandler(logging.NullHandler())  # Without a handler, logging prints warnings.
@@ -119,7 +119,7 @@ def check(
             revision = str(flagged_revision)
         flags.set_tensor_parallel_size(args, gpus)
         _check_bandwidth(ram_gb_per_s)
-        host_bytes = _host_bytes(ram_gib)
+        host_bytes = settings.ram_bytes(ram_gib)
         named = catalog.gpus_named([cards] if isinstance(cards, str) else cards)
         detected = [] if named else card_selection.detected(on_note)
         available = named or detected
@@ -187,7 +187,7 @@ def pick(
         if use is not None and use not in catalogue.USES:
             fix = suggest(use, catalogue.USES, f"Use one of: {', '.join(catalogue.USES)}.")
             raise AnycardError(f"there is no use '{use}'", fix)
-        host_bytes = _host_bytes(ram_gib)
+        host_bytes = settings.ram_bytes(ram_gib)
         named = catalog.gpus_named([cards] if isinstance(cards, str) else cards)
         chosen = card_selection.to_share_a_model(named, gpus, on_note)
         return ranking.pick(chosen, use, host_bytes, name_cards=bool(named))
@@ -309,17 +309,6 @@ def _words(vllm_args: str | Sequence[str] | Mapping[str, object]) -> list[str]:
         return shlex.split(vllm_args)
     except ValueError as error:
         raise AnycardError(f"cannot split vllm_args: {error}", "Pass a list of words.") from None
-
-
-def _host_bytes(ram_gib: float | None) -> int | None:
-    if ram_gib is None:
-        return None
-    if not 1 <= ram_gib <= MAX_RAM_GIB:
-        raise AnycardError(
-            f"--ram is in GiB, from 1 to {MAX_RAM_GIB}, and cannot be {ram_gib:g}",
-            "Give the host's memory, as in 64.",
-        )
-    return int(ram_gib * (1 << 30))
 
 
 def _check_bandwidth(gb_per_s: float | None) -> None:

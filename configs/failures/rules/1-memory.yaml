@@ -146,7 +146,7 @@
 
 - code: oom
   mended: not
-  anycard: "`anycard check` says whether the weights and the context fit, before the download."
+  anycard: "`anycard check` says whether the weights and the context fit, before the download. For a quantized MoE model that does not, it finds the --host-experts that keeps the rest in RAM."
   read:
     - 'Tried to allocate (?P<wanted>[\d.]+ [KMG]iB)'
     - 'total capa[a-z]+ of (?P<capacity>[\d.]+ GiB)'

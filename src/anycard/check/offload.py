@@ -42,6 +42,11 @@ class HostMemory:
         return self.held > 0 and self.needed > self.total
 
 
+@dataclass(frozen=True)
+class ShortOfRam(Finding):
+    """An `oom` that more RAM would mend."""
+
+
 def host_memory(settings: Settings, experts_bytes: int = 0) -> HostMemory:
     ranks = settings.tensor_ranks * settings.stages * settings.replicas
     return HostMemory(
@@ -126,4 +131,4 @@ def findings(settings: Settings, target: str, experts_bytes: int = 0) -> Iterato
         )
         if host.experts:
             message += f". A host with {math.ceil(host.needed / GIB)} GiB would do"
-        yield Finding("oom", message, f"Offload less. {OTHER_HOST}")
+        yield ShortOfRam("oom", message, f"Offload less. {OTHER_HOST}")

@@ -15,6 +15,7 @@ from anycard.profile import flags, options
 
 Args = Mapping[str, options.Value]
 MAX_RANKS = 256
+MAX_RAM_GIB = 65536
 # vLLM's batch grows with the card: (GiB of memory, tokens in a step, requests in a step).
 BATCH_TIERS = ((160, 16384, 1024), (70, 8192, 1024), (0, 2048, 256))
 
@@ -64,6 +65,18 @@ def this_host_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def ram_bytes(ram_gib: float | None) -> int | None:
+    """The option --ram."""
+    if ram_gib is None:
+        return None
+    if not 1 <= ram_gib <= MAX_RAM_GIB:
+        raise AnycardError(
+            f"--ram is in GiB, from 1 to {MAX_RAM_GIB}, and cannot be {ram_gib:g}",
+            "Give the host's memory, as in 64.",
+        )
+    return int(ram_gib * (1 << 30))
+
+
 def _usual_host_bytes(card: catalog.Gpu) -> int:
     """What a card leaves in RAM is locked there, so a container's limit counts in full."""
     if card.arch.target == "cpu":
@@ -71,7 +84,7 @@ def _usual_host_bytes(card: catalog.Gpu) -> int:
     return machine.within_memory_limit(Path("/"), this_host_bytes())
 
 
-def _count(args: Args, name: str) -> int | None:
+def count(args: Args, name: str) -> int | None:
     """An option that vLLM reads as a plain integer, with no auto and no suffix."""
     if name not in args:
         return None
@@ -147,6 +160,6 @@ def read(args: Args, cards: Sequence[catalog.Gpu], host_bytes: int | None = None
         batch_requests=whole(args, "max-num-seqs") or requests,
         offloaded_cache_bytes=_gibibytes(args, "kv-offloading-size"),
         host_bytes=host_bytes or _usual_host_bytes(cards[0]),
-        host_experts=_count(args, host_experts.OPTION) or 0,
-        streamed_from=_count(args, host_experts.STREAM_OPTION),
+        host_experts=count(args, host_experts.OPTION) or 0,
+        streamed_from=count(args, host_experts.STREAM_OPTION),
     )

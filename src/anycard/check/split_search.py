@@ -18,7 +18,6 @@ from anycard.check.concessions import Concession
 from anycard.check.memory import GIB
 from anycard.check.search import Outcome, Trials
 from anycard.check.settings import Settings
-from anycard.findings import Finding
 from anycard.hardware import catalog
 from anycard.plan.host_experts import OPTION, STREAM_OPTION
 
@@ -95,7 +94,8 @@ def _short_of_ram(whole: Outcome, roomy: Outcome) -> Outcome:
         f"{reason.message}. With experts in the host's RAM, {math.ceil(needed / GIB)} GiB of RAM "
         f"would do, and the host has {whole.settings.host_bytes / GIB:.1f}"
     )
-    short = Finding("oom", message, f"Add RAM, or use a smaller checkpoint. {offload.OTHER_HOST}")
+    fix = f"Add RAM, or use a smaller checkpoint. {offload.OTHER_HOST}"
+    short = offload.ShortOfRam("oom", message, fix)
     findings = [short if one is reason else one for one in whole.fit.findings]
     return replace(whole, fit=replace(whole.fit, findings=findings))
 

@@ -23,7 +23,7 @@ from anycard.check.concessions import Concession
 from anycard.check.fitting import Fit, RankFit
 from anycard.check.memory import Memory
 from anycard.check.nearest import Alternative
-from anycard.check.offload import HostMemory
+from anycard.check.offload import HostMemory, ShortOfRam
 from anycard.check.settings import Args
 from anycard.checkpoint.config import Config
 from anycard.checkpoint.faults import NotChecked
@@ -99,6 +99,10 @@ class Verdict:
     def is_split(self) -> bool:
         """Whether some experts are in the host's RAM."""
         return bool(self.host_memory and self.host_memory.experts)
+
+    @property
+    def lacks_ram(self) -> bool:
+        return any(isinstance(finding, ShortOfRam) for finding in self.findings)
 
     def as_json(self) -> dict[str, Any]:
         memory = [asdict(rank) | {"card": rank.card.id} for rank in self.memory]

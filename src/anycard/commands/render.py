@@ -8,7 +8,7 @@ from anycard.importing import secrets
 from anycard.process import say
 from anycard.profile import profiles
 from anycard.serve import source
-from anycard.serve.deploy import haproxy, kubernetes
+from anycard.serve.deploy import haproxy, kubernetes, pod_memory
 from anycard.serve.servers import records
 from anycard.serve.up import sizing
 
@@ -38,6 +38,11 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         "--storage",
         default="100Gi",
         help="the size of each replica's volume for models (default: %(default)s)",
+    )
+    add(
+        "--memory",
+        help="the RAM that each pod requests, as in 48Gi "
+        "(default: what the profile's host-experts takes, else none)",
     )
     add(
         "--group",
@@ -92,6 +97,9 @@ def _manifests(args: argparse.Namespace) -> str:
         storage=args.storage,
         groups=tuple(args.group),
         runtime_class=None if runtime_class in ("none", "") else runtime_class,
+        memory=pod_memory.request(profile, PLATFORMS[target])
+        if args.memory is None
+        else args.memory,
     )
     text = kubernetes.render(profile, choices)
     if PLATFORMS[target] == "xpu" and sizing.ranks(profile.args) > 1:

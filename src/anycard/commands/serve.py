@@ -16,7 +16,7 @@ from anycard.hardware import collectives, isa
 from anycard.process import say
 from anycard.profile import exposure, flags, profiles
 from anycard.secrets import credentials
-from anycard.serve import limits, nodes, source, visibility
+from anycard.serve import limits, nodes, source, split, visibility
 from anycard.serve.servers import foreground
 from anycard.serve.supervisor import log_file, restarts
 from anycard.serve.up import sizing
@@ -25,7 +25,8 @@ from anycard.serve.up.request import NOT_PLAIN_HTTP
 USAGE = "%(prog)s [PROFILE|MODEL] [options] [vLLM's flags]"
 EPILOG = f"""PROFILE is a profile's name or YAML file (default: $PROFILE, else {profiles.DEFAULT}).
 MODEL is a hub name, a hub URL, a folder or a GGUF model. vLLM's own flags, such as
---max-model-len 8k, win over the profile. Unlike `up`, `serve` chooses none for you."""
+--max-model-len 8k, win over the profile. Unlike `up`, `serve` chooses none for you,
+except that on a GPU it puts experts in RAM if a MoE model's weights cannot fit."""
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
@@ -65,10 +66,12 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
         address = restarts.free_address(host, args.port or profile.text("port") or "8000")
     profile = node.profile.with_args(host=address.host, port=str(address.port))
     if gguf := naming.find(profile.model, profile.revision, profile.text("download-dir")):
-        profile = _with_local_file(profile, gguf)
+        profile = _with_local_file(split.added(profile, platform, gguf), gguf)
     else:
         profile = located(profile)
-        if not hub.check_model(profile.model, profile.revision, profile.text("download-dir")):
+        is_online = hub.check_model(profile.model, profile.revision, profile.text("download-dir"))
+        profile = split.added(profile, platform)
+        if not is_online:
             os.environ["HF_HUB_OFFLINE"] = "1"
         elif show_steps:
             _download(profile)

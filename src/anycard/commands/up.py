@@ -2,10 +2,12 @@
 
 import argparse
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from anycard.build.images.recipe import PLATFORMS
 from anycard.check import draft_options
+from anycard.check.settings import ram_bytes
 from anycard.errors import AnycardError
 from anycard.hardware import catalog
 from anycard.pick import offer
@@ -66,7 +68,7 @@ def _recalled(
     except AnycardError as error:  # An upgrade may have removed one of vLLM's flags.
         raise remembered.unusable(settings.name, error.cause) from None
     own.force, own.no_smoke = own.force or before.force, own.no_smoke or before.no_smoke
-    own.wait = own.wait or before.wait
+    own.wait, own.ram = own.wait or before.wait, own.ram or before.ram
     if not (own.target or own.card or own.native):
         own.target, own.card, own.native = before.target, before.card, before.native
     return recall.laid_over(old, new, settings)
@@ -79,6 +81,8 @@ def _as_words(own: argparse.Namespace) -> list[str]:
     words += [f"--card={card}" for card in own.card]
     if own.target:
         words.append(f"--target={own.target}")
+    if own.ram:
+        words.append(f"--ram={own.ram:g}")
     if own.wait:
         words.append(f"--wait={own.wait:g}")
     return words
@@ -121,6 +125,12 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         help="use only cards of this kind: an id from `anycard cards`, or an architecture and its "
         "GiB, as in sm_86:12; with --dry-run it need not be in this machine",
     )
+    add(
+        "--ram",
+        type=float,
+        metavar="GIB",
+        help="the host's memory to plan with (default: what the container engine has)",
+    )
     add("--native", action="store_true", help="serve on the CPU, without a container")
     add(
         "--force",
@@ -158,4 +168,5 @@ def _parse(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.N
     cards = tuple(catalog.gpus_named(own.card))
     own.is_bare = not names
     source = names[0] if names else profiles.DEFAULT
-    return own, Request(source, args, own.target, cards, own.name, own.native, own.dry_run)
+    request = Request(source, args, own.target, cards, own.name, own.native, own.dry_run)
+    return own, replace(request, host_bytes=ram_bytes(own.ram))

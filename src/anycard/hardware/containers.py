@@ -46,6 +46,11 @@ class ContainerRuntime:
     def desktop(self) -> bool:
         return "Docker Desktop" in self.info.get("OperatingSystem", "")
 
+    @property
+    def memory_bytes(self) -> int | None:
+        """Of the machine that runs the containers, which for Docker Desktop is a smaller VM."""
+        return self.info.get("MemTotal") or None
+
 
 def connect() -> ContainerRuntime:
     """The runtime that `docker` would use: DOCKER_HOST's, else the current context's."""

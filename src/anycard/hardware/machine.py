@@ -38,6 +38,11 @@ def in_container(root: Path) -> bool:
     return (root / ".dockerenv").exists() or (root / "run/.containerenv").exists()
 
 
+def in_user_namespace(root: Path) -> bool:
+    """As in an unprivileged LXC container, where not even root can raise a hard limit."""
+    return read(root / "proc/self/uid_map").split() not in ([], ["0", "0", "4294967295"])
+
+
 def within_memory_limit(root: Path, size: int) -> int:
     """`size`, or the memory limit of the container that we are in, if that is less."""
     return min([size, *filter(None, (number(root / file) for file in MEMORY_LIMITS))])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from anycard.check import concessions, memory, speed, verdict
 from anycard.check.concessions import TEXT_ONLY
 from anycard.check.search import CPU_CONTEXT, USEFUL_CONTEXT, WANTED_CONTEXT
+from anycard.check.settings import this_host_bytes
 from anycard.check.verdict import Verdict
 from anycard.checkpoint.config import Config
 from anycard.hardware import catalog
@@ -15,8 +16,10 @@ from anycard.profile import options
 from anycard.serve.up.sizing import CONTEXT, PIPELINE, SPLIT_CODES, TENSOR
 
 SLOW_TOKENS_PER_S = 15
-# A desktop's two channels of DDR4. It ranks choices for a CPU, and is never shown as their speed.
-USUAL_RAM_GB_PER_S = 50
+# A split also waits for the CPU in every layer, which its limit leaves out, so it needs more.
+SLOW_SPLIT_TOKENS_PER_S = 25
+# It ranks choices for a CPU, and is never shown as their speed.
+USUAL_RAM_GB_PER_S = speed.USUAL_RAM_GB_PER_S
 MOST_OF_RAM = 2 / 3  # The rest of a machine needs its memory too.
 # On a card under this size, the engine's own reserve leaves too little for a long context.
 SMALL_CARD_GIB = 11
@@ -41,6 +44,8 @@ class Choice:
     shapes: str  # "read" from the release's headers, or "reconstructed".
     seen_at: str
     evidence: str = verdict.EVIDENCE
+    host_bytes: int = 0  # Its weights in the host's RAM.
+    is_split: bool = False  # Whether some of those are experts, which the CPU computes.
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,8 @@ def judged(
 ) -> Candidate | None:
     """None unless `check` says yes. With `name_cards`, the command has --card."""
     room = sum(memory.capacity(card, len(cards), host_bytes) for card in cards)
+    if Config(release.config).experts and cards[0].arch.target != "cpu":
+        room += host_bytes or this_host_bytes()
     if release.least_bytes > room:
         return None
     checkpoint = release.checkpoint()
@@ -112,12 +119,14 @@ def _candidate(
         weights_bytes_per_gpu=found.weights_bytes_per_gpu,
         download_bytes=found.download_bytes,
         slow_kernels=any(finding.code == "slow-kernel" for finding in found.findings),
-        has_mtp=found.has_mtp,
+        has_mtp=found.has_mtp and not found.is_split,
         needs=dict(found.needs),
         vllm_args=args,
         command=command,
         shapes=release.shapes,
         seen_at=release.seen_at,
+        host_bytes=found.host_bytes,
+        is_split=found.is_split,
     )
     context = int(found.needs.get(CONTEXT, found.max_context))
     smallest = min(found.memory, key=lambda rank: rank.total)
@@ -132,12 +141,13 @@ def _candidate(
         wanted = USEFUL_CONTEXT if gib < SMALL_CARD_GIB else WANTED_CONTEXT
     is_one_large_card = len(found.memory) == 1 and gib >= SMALL_CARD_GIB
     half = min(gib, FILLED_UP_TO_GIB) * memory.GIB / 2
+    slowest = SLOW_SPLIT_TOKENS_PER_S if found.is_split else SLOW_TOKENS_PER_S
     return Candidate(
         release=release,
         choice=choice,
         is_cramped=takes_ram or context < min(least, config.longest),
         is_short=context < min(wanted, config.longest),
-        is_slow=choice.slow_kernels or (limit is not None and limit < SLOW_TOKENS_PER_S),
+        is_slow=choice.slow_kernels or (limit is not None and limit < slowest),
         wastes_card=is_one_large_card and found.weights_bytes_per_gpu < half,
         given_up=concessions.cost_of(found.concessions),
     )

@@ -45,7 +45,7 @@ class Release:
 
     @property
     def least_bytes(self) -> int:
-        """The decoder and its head, which stay on the cards. It rules a release out cheaply."""
+        """The decoder and its head, which must fit in memory. It rules a release out cheaply."""
         config = Config(self.config)
         return 2 * config.vocabulary * config.hidden + sum(
             tensor.bytes * _count(name)

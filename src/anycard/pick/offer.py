@@ -18,7 +18,7 @@ from anycard.serve.up.request import Request
 def request_for(request: Request, platform: str, root: Path) -> Request:
     """On a terminal, the model that the user picks. A script gets the list, and the default."""
     cards = _cards(request, platform, root)
-    picks = ranking.pick(cards, name_cards=bool(request.cards)) if cards else None
+    picks = ranking.pick(cards, None, request.host_bytes, bool(request.cards)) if cards else None
     if not (picks and picks.choices):
         return request
     if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):

@@ -67,7 +67,22 @@ def _for_use(use: str, judge: Judge, count: int) -> list[Choice]:
         return []
     first = _best(releases, judge, 1, _for_first_place)[0] if use == "chat" else best[0]
     others = (one for one in best if one.release.model != first.release.model)
-    return [first.choice, *(one.choice for one in others if not one.is_cramped)][:count]
+    listed = [first.choice, *(one.choice for one in others if not one.is_cramped)][:count]
+    if all(choice.is_split for choice in listed):  # Someone who wants speed needs a choice too.
+        whole = _best(releases, partial(_on_cards_alone, judge), 1, _usual)
+        if whole and not whole[0].is_cramped:
+            listed[count - 1 :] = [whole[0].choice]
+    return listed
+
+
+def _on_cards_alone(judge: Judge, release: Release) -> Candidate | None:
+    one = judge(release)
+    return None if one and one.choice.is_split else one
+
+
+def _split_speed(one: Candidate) -> int:
+    """Of two releases that are both split, the faster is better than the more precise."""
+    return (one.choice.decode_tokens_per_s or 0) if one.choice.is_split else 0
 
 
 def _best(
@@ -82,7 +97,9 @@ def _best(
             if not (any(drawbacks(one)) or one.given_up):
                 break
         if running:
-            found.append(min(running, key=lambda one: (drawbacks(one), one.given_up)))
+            found.append(
+                min(running, key=lambda one: (drawbacks(one), one.given_up, -_split_speed(one)))
+            )
         if sum(not any(drawbacks(one)) for one in found) == count:
             break
     return sorted(found, key=drawbacks)[:count]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from anycard.check.search import CPU_CONTEXT
+from anycard.check.speed import USUAL_RAM_GB_PER_S
 from anycard.hardware import catalog
 from anycard.pick.candidates import Choice
 from anycard.pick.ranking import Picks
@@ -10,6 +11,10 @@ from anycard.pick.ranking import Picks
 PREDICTED = "All this is predicted, and the order is a judgement, not a benchmark."
 SPEEDS = "A speed is the limit that memory bandwidth sets for one user, with no speculation."
 MTP = "`up` speculates where it can, which may shorten the context; --no-speculation keeps it."
+SPLIT = (
+    "With experts in RAM, the CPU computes those, and the limit takes the RAM to read "
+    f"{USUAL_RAM_GB_PER_S} GB/s."
+)
 ON_CPU = f"On a CPU, `up` sets a context of {CPU_CONTEXT:,} tokens unless you give --max-model-len."
 
 
@@ -29,6 +34,8 @@ def render(picks: Picks, use: str | None = None) -> str:
         notes.append(ON_CPU)
     elif any(choice.decode_tokens_per_s for choice in picks.choices):
         notes.append(SPEEDS)
+    if any(choice.is_split for choice in picks.choices):
+        notes.append(SPLIT)
     if not is_cpu and any(choice.has_mtp for choice in picks.choices):
         notes.append(MTP)
     return "\n\n".join([*parts, "\n".join(notes)])
@@ -55,6 +62,8 @@ def facts(choice: Choice) -> str:
         parts.append("slow, with no tuned kernel here")
     elif choice.decode_tokens_per_s:
         parts.append(f"at most {choice.decode_tokens_per_s:,} tokens/s")
+    if choice.is_split:
+        parts.append(f"with experts in RAM ({choice.host_bytes / (1 << 30):.0f} GiB)")
     return ", ".join(parts)
 
 

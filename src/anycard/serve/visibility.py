@@ -1,6 +1,7 @@
 """Inside an image: hides the cards that the engine should not use, such as an integrated GPU."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from anycard.build.images.manifest import Manifest
@@ -24,6 +25,13 @@ def mask(image: Manifest, env: Mapping[str, str], root: Path = Path("/")) -> Map
     hidden = ", ".join(card.name for card in own if card not in wanted)
     say(f"not using the {hidden}; {selectors[0]} chooses the cards")
     return devices.showing(image.platform, [own.index(card) for card in wanted])
+
+
+def numbered(platform: str, root: Path) -> list[detect.Detected]:
+    """A container numbers the cards that it was given from 0. WSL2 does not tell their numbers."""
+    own = given(detect.adapters(root), platform, root)
+    cards = [replace(card, index=number) for number, card in enumerate(own)]
+    return cards or [card for card in detect.cards(root) if card.target == platform]
 
 
 def given(adapters: Sequence[detect.Detected], platform: str, root: Path) -> list[detect.Detected]:

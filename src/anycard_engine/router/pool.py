@@ -176,7 +176,8 @@ class Pool:
     async def _make_room(self, slot: Slot, layouts: Sequence[Layout]) -> Layout:
         others = (other.as_resident() for other in self.slots.values() if other is not slot)
         capacities, most = self.machine.shared_capacities, self._settings.most_models
-        room = eviction.make_room(layouts, list(filter(None, others)), capacities, most)
+        residents = list(filter(None, others))
+        room = eviction.make_room(layouts, residents, capacities, most, self.machine.host_bytes)
         reason = f"to make room for {slot.model.name}"
         leaving = [self.unload(self.slots[one.name], reason) for one in room.stopped]
         leaving += [

@@ -42,6 +42,7 @@ class Choices:
     storage: str
     groups: tuple[int, ...] = ()
     runtime_class: str | None = None
+    memory: str | None = None  # What each pod requests of its node's RAM.
 
 
 def render(profile: Profile, choices: Choices) -> str:
@@ -116,6 +117,8 @@ def _require_usable(profile: Profile, choices: Choices) -> None:
             raise AnycardError(f"Kubernetes takes no name such as '{value}'", fix)
     if not QUANTITY.fullmatch(choices.storage):
         raise AnycardError(f"--storage cannot be '{choices.storage}'", "Write it as in 200Gi.")
+    if choices.memory is not None and not QUANTITY.fullmatch(choices.memory):
+        raise AnycardError(f"--memory cannot be '{choices.memory}'", "Write it as in 48Gi.")
     if len(choices.image.split()) != 1:
         raise AnycardError("--image is not an image's name", "Write it as in HOST/anycard:rocm.")
     if (whole(profile.args, "nnodes") or 1) > 1:
@@ -193,6 +196,12 @@ def _container(profile: Profile, choices: Choices) -> dict[str, Any]:
     mounts = {"models": MODELS, "cache": "/cache", "tmp": "/tmp", "shm": "/dev/shm"}
     read_only = {"profile": "/profiles", "secrets": str(credentials.MOUNTED)}
 
+    resources: dict[str, Any] = (
+        {"limits": {DEVICES[platform]: cards}} if platform in DEVICES else {}
+    )
+    if choices.memory:
+        resources["requests"] = {"memory": choices.memory}
+
     health = {"httpGet": {"path": "/health", "port": "http"}}
 
     def probe(check: dict[str, Any], period_s: int, allowed_s: int) -> dict[str, Any]:
@@ -205,7 +214,7 @@ def _container(profile: Profile, choices: Choices) -> dict[str, Any]:
         "args": ["serve", f"/profiles/{PROFILE_KEY}", "--host", "0.0.0.0", "--port", str(PORT)],
         "env": variables,
         "ports": [{"name": "http", "containerPort": PORT}],
-        "resources": {"limits": {DEVICES[platform]: cards}} if platform in DEVICES else {},
+        "resources": resources,
         "startupProbe": probe(health, 10, 6 * 3600),  # The first start downloads the model.
         "readinessProbe": probe(health, 5, 10),
         # /health is 503 while the engine sleeps, which is no reason to kill the pod. `serve` finds

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from anycard.check.offload import SYSTEM_RESERVE
 from anycard.serve.router.layouts import ASLEEP_BYTES, Layout
 
 
@@ -22,6 +23,10 @@ class Resident:
         """On each of its devices."""
         return ASLEEP_BYTES if self.is_asleep else self.layout.bytes
 
+    @property
+    def host_bytes(self) -> int:
+        return self.layout.host_bytes + (self.layout.weights_bytes if self.is_asleep else 0)
+
 
 @dataclass(frozen=True)
 class Room:
@@ -35,9 +40,13 @@ def make_room(
     residents: Sequence[Resident],
     capacities: Sequence[int],
     most_models: int | None = None,
+    host_bytes: int | None = None,
 ) -> Room:
-    """The layout that disturbs the least. A model that is larger than its budget runs alone."""
-    rooms = [_room_for(layout, residents, capacities, most_models) for layout in layouts]
+    """The layout that disturbs the least. A model that is larger than its budget runs alone.
+
+    `host_bytes` is the RAM, in which split models keep experts and sleeping ones their weights.
+    """
+    rooms = [_room_for(one, residents, capacities, most_models, host_bytes) for one in layouts]
     return min(rooms, key=lambda room: _disturbance(room, residents))
 
 
@@ -46,11 +55,16 @@ def _room_for(
     residents: Sequence[Resident],
     capacities: Sequence[int],
     most_models: int | None,
+    host_bytes: int | None,
 ) -> Room:
     def may_join(one: Resident, staying: Sequence[Resident]) -> bool:
         together = [*staying, one]
         awake = sum(not other.is_asleep for other in together)
         if most_models and awake >= most_models:
+            return False
+        in_ram = layout.host_bytes + sum(other.host_bytes for other in together)
+        has_experts = any(each.host_bytes for each in (layout, *(o.layout for o in together)))
+        if host_bytes and has_experts and one.host_bytes and in_ram + SYSTEM_RESERVE > host_bytes:
             return False
         return all(
             layout.bytes + sum(other.bytes for other in together if device in other.layout.devices)

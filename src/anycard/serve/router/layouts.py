@@ -12,6 +12,7 @@ from itertools import combinations, islice
 
 from anycard.check import memory, purpose, settings, verdict
 from anycard.check.memory import GIB, Memory
+from anycard.check.offload import SYSTEM_RESERVE
 from anycard.check.search import WANTED_CONTEXT
 from anycard.check.verdict import Verdict
 from anycard.checkpoint import reader
@@ -19,6 +20,7 @@ from anycard.checkpoint.reader import Checkpoint
 from anycard.errors import AnycardError
 from anycard.findings import Finding
 from anycard.hardware import collectives
+from anycard.plan import host_experts
 from anycard.profile.profiles import Profile
 from anycard.secrets import credentials
 from anycard.serve import devices
@@ -57,6 +59,7 @@ class Layout:
     context: int = 0  # As predicted. The engine has the last word.
     weights_bytes: int = 0  # On all devices together, which is what sleep moves to the host.
     can_sleep: bool = False
+    host_bytes: int = 0  # The RAM that it holds while it runs, if it keeps experts there.
 
 
 @dataclass(frozen=True)
@@ -146,15 +149,18 @@ def _on_cards(
         kinds.setdefault((device.product.id, round(device.product.memory or 0)), []).append(place)
     tried = [(size_on(places), places) for places in kinds.values() if len(places) >= needed]
     running = [(sized, places) for sized, places in tried if sized.may_run]
-    if not running:  # It may still fit over cards of several kinds.
+    # It may still fit over cards of several kinds, which is also faster than a split.
+    if all(host_experts.OPTION in sized.added for sized, _ in running):
         sized = tried[0][0] if len(kinds) == 1 else size_on(everything)
-        if not sized.may_run:
+        if not (sized.may_run or running):
             return sized, []
-        running = [(sized, everything[: sized.count])]
+        if sized.may_run and not (running and host_experts.OPTION in sized.added):
+            running = [(sized, everything[: sized.count])]
 
-    def rank(sized: Sized) -> tuple[int, int, int]:
+    def rank(sized: Sized) -> tuple[int, ...]:
         context = min(sized.verdict.max_context, WANTED_CONTEXT)
-        return context, -len(sized.verdict.concessions), -sized.count
+        moved = sized.verdict.host_bytes if host_experts.OPTION in sized.added else 0
+        return not moved, context, -moved, -len(sized.verdict.concessions), -sized.count
 
     best = max((sized for sized, _ in running), key=rank)
     layouts = [
@@ -189,6 +195,9 @@ def _layouts(
     # Sleep changes the allocator, which a model that fills its card may not survive.
     can_sleep = machine.may_sleep and not is_alone and whole.count == 1
     can_sleep &= taken + ASLEEP_BYTES <= total and args.get("enable-sleep-mode") is not False
+    # Asleep, a split model would hold the whole of its weights in RAM.
+    can_sleep &= not whole.verdict.is_split
+    host = whole.verdict.host_memory if whole.verdict.is_split else None
     # With vLLM's default of 0, a stop would kill the worker before it could release its card.
     args["shutdown-timeout"] = str(ending.GRACE_S // 2)
     for chosen in islice(combinations(places, whole.count), MOST_PLACES):
@@ -200,6 +209,7 @@ def _layouts(
             context=context,
             weights_bytes=sum(one.weights for one in spent),
             can_sleep=can_sleep,
+            host_bytes=host.needed - SYSTEM_RESERVE if host else 0,
         )
 
 

@@ -1,7 +1,7 @@
 """The devices that a router has, and their memory."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from anycard.check import memory
@@ -59,11 +59,7 @@ def find(
             host_bytes=settings.memory_bytes or host_bytes,
             context=settings.context,
         )
-    # A container numbers the cards that it was given from 0, though /sys lists all of the host's.
-    given = visibility.given(detect.adapters(root), platform, root)
-    cards = [replace(card, index=number) for number, card in enumerate(given)]
-    if not cards:  # WSL2 does not tell their numbers.
-        cards = [card for card in detect.cards(root) if card.target == platform]
+    cards = visibility.numbered(platform, root)
     if name := next(filter(env.get, visibility.OTHER_SELECTORS.get(platform, ())), None):
         cause = f"the router gives each model its own cards, which {name} would confuse"
         raise AnycardError(cause, f"Choose its cards with {devices.MASKS[platform][0]} instead.")

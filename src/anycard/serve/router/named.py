@@ -98,7 +98,7 @@ def _on_disk(profile: Profile, machine: Machine) -> tuple[Path, str]:
         return at_hand[0].path, at_hand[0].name
     gpus = [device.product for device in machine.devices if machine.platform != "cpu"]
     try:
-        found, _ = sources.checkpoint(profile, gpus, use_all=False)
+        found, _ = sources.checkpoint(profile, gpus, False, machine.host_bytes)
     except Unreadable:
         if not is_path:
             raise

@@ -34,9 +34,13 @@ class Record:
     folder: str
     tasks: list[str] = field(default_factory=list)  # What the smoke test must find it able to do.
     is_router: bool = False  # A router has many models, so its `model` and `served_as` are empty.
+    host_bytes: int = 0  # The RAM that it needs, if it keeps experts there.
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        fields = asdict(self)
+        if not self.host_bytes:  # An older anycard reads no record with a field that it lacks.
+            del fields["host_bytes"]
+        return json.dumps(fields)
 
 
 def from_json(text: str) -> Record | None:

@@ -22,7 +22,7 @@ from anycard.serve.devices import Device
 from anycard.serve.servers import records
 from anycard.serve.servers.records import Record
 from anycard.serve.supervisor import restarts
-from anycard.serve.up import drafting, mounts, parsers, sizing, sources, tasks
+from anycard.serve.up import drafting, host_ram, mounts, parsers, sizing, sources, tasks
 from anycard.serve.up.request import Request
 
 LOOPBACK = "127.0.0.1"
@@ -60,8 +60,11 @@ def decide(
     available, use_all = _available_devices(request, profile, platform, adapters, others, root)
 
     gpus = [device.product for device in available]
-    found, quants = sources.checkpoint(profile, gpus, use_all)
-    judge = partial(verdict.judge, found)
+    ram = request.host_bytes
+    if platform != "cpu":
+        ram = host_ram.available(ram, engine, others)
+    found, quants = sources.checkpoint(profile, gpus, use_all, ram)
+    judge = partial(verdict.judge, found, host_bytes=ram)
     size: Callable[[sizing.Args], sizing.Sized]
     if platform == "cpu":
         is_set = bool(sizing.CPU_CACHE_SETTINGS & {*profile.args, *profile.env})
@@ -97,6 +100,7 @@ def decide(
         asked=request.digest(profile, platform),
         folder=str(records.folder(name)),
         tasks=tasks.promised(found, args),
+        host_bytes=host_ram.needed(sized.verdict),
     )
     env = profile.env | collectives.environment(platform, len(used), {**os.environ, **profile.env})
     chosen = replace(profile, model=found.name, revision=found.revision, args=args, env=env)
@@ -110,6 +114,7 @@ def decide(
         findings=[
             *(doctor.before_launch(cards, engine, root) if engine else []),
             *([] if request.cards else detect.unknown_memory(cards)),
+            *host_ram.findings(sized.verdict, engine, others, root),
             *parser_warnings,
             *about_mtp,
             *_choice_note(quants, found),

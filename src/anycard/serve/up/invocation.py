@@ -24,7 +24,7 @@ from anycard.secrets import credentials
 from anycard.serve import devices
 from anycard.serve.servers import container, records
 from anycard.serve.servers.records import Record
-from anycard.serve.up import mounts
+from anycard.serve.up import host_ram, mounts
 from anycard.serve.up.decision import Decision
 
 PROFILE_NAME = "up"
@@ -179,6 +179,11 @@ def _override(given: Service, home: Path, caches: Path, engine: ContainerRuntime
     service = {key: value for key, value in service.items() if value}
     if record.target == "xpu" and given.cards > 1:
         service |= _addition("several-arcs")
+    # A router plans its models as they are asked for, and any of them may be split.
+    may_split = record.host_bytes or (record.is_router and record.target != "cpu")
+    if may_split and host_ram.may_lock(engine):
+        service |= _addition("host-experts")
+    service |= host_ram.reservation(record.host_bytes, engine)
     if engine and engine.selinux:
         service |= _addition("selinux")
     text = to_yaml({"services": {"server": service}})

@@ -61,6 +61,7 @@ def laid_over(old: Request, new: Request, settings: Settings) -> Request:
         flags=_without_replaced(old.flags, new.flags) | (added if is_elsewhere else {**new.flags}),
         name=new.name or settings.name,
         dry_run=new.dry_run,
+        host_bytes=new.host_bytes or old.host_bytes,
         folder=Path(settings.folder) if is_elsewhere else None,
     )
 

@@ -29,6 +29,7 @@ class Request:
     native: bool = False
     dry_run: bool = False
     folder: Path | None = None  # Where relative paths start, if it was first made in another one.
+    host_bytes: int | None = None  # --ram
 
     @property
     def file(self) -> Path | None:
