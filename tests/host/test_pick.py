@@ -18,7 +18,7 @@ from anycard.checkpoint import storage
 from anycard.checkpoint.faults import Unreadable
 from anycard.checkpoint.headers import Tensor
 from anycard.hardware import catalog
-from anycard.pick import candidates, catalogue
+from anycard.pick import candidates, catalogue, summary
 from support import hollow, models
 from support.http import local_server
 from support.servers import ROOT, user_env
@@ -94,6 +94,15 @@ def test_a_card_of_12_gb_has_a_choice_for_each_use_that_check_passes(card, run, 
             assert any("tower" in group["names"] for group in said["layers"])
         if choice.best_for:
             assert choice.max_context >= 32768 and not choice.slow_kernels
+
+
+def test_a_12_gb_card_gets_a_split_model_if_it_has_the_ram_and_one_that_fits_alone():
+    first, *others = picked("rx-7700-xt")
+    assert first.is_split and first.host_bytes > 8 * GIB and "host-experts" in first.needs
+    assert first.format == "INT4" and first.decode_tokens_per_s >= 25
+    assert "with experts in RAM" in summary.facts(first)
+    assert {use for one in others if not one.is_split for use in one.uses} == set(catalogue.USES)
+    assert not any(one.is_split for one in picked("rx-7700-xt", ram_gib=8, use="coding"))
 
 
 def test_a_24_gb_card_gets_the_hybrid_27b():

@@ -68,6 +68,9 @@ def find(given: Given, place: Placement, checkpoint: str | None) -> Ceiling:
 def _bandwidth(given: Given, card: catalog.Gpu | None, place: Placement) -> tuple[float, str]:
     if given.gb_per_s:
         return given.gb_per_s, "given"
+    if place.is_split:
+        cause = "the server reads experts from the host's RAM, so no one bandwidth limits it"
+        raise AnycardError(cause, "`anycard check` gives the limit that both memories set.")
     if card is None:
         raise AnycardError(place.doubt, "Name its card with --card, or give --bandwidth.")
     if card.bandwidth:

@@ -13,6 +13,7 @@ from anycard.serve.servers import records, running
 
 TUNNELS = ("ssh", "autossh", "sshd", "sshd-session", "kubectl", "socat", "cloudflared", "code")
 QUANTIZATION = re.compile(r"(?: serve|api_server) (?:.* )?(?:-q|--quantization)[ =](\S+)")
+SPLIT = re.compile(r"--host[-_]experts[ =]0*[1-9]")
 CPU_ENGINE_VARIABLE = "ANYCARD_HIDDEN_CPU_FEATURES"
 
 
@@ -24,6 +25,7 @@ class Placement:
     doubt: str = ""  # Why the card is not known.
     checkpoint: str | None = None  # By its path on this machine, where a container has another.
     quantization: str | None = None  # From its command line.
+    is_split: bool = False  # It keeps experts in the host's RAM.
 
 
 def of(host: str, port: int) -> Placement:
@@ -33,8 +35,9 @@ def of(host: str, port: int) -> Placement:
     if program in TUNNELS:
         return Placement(False, doubt=f"{program} forwards this port")
     method = QUANTIZATION.search(" ".join(arguments))
-    found = Placement(True, quantization=method[1] if method else None)
     cards, record = detect.cards(), _started_by_up(port)
+    is_split = bool(SPLIT.search(" ".join(arguments)) or (record and record.host_bytes))
+    found = Placement(True, quantization=method[1] if method else None, is_split=is_split)
     if record:
         found = replace(found, checkpoint=record.model)
     if is_cpu_engine or (record.target == "cpu" if record else not cards):
