@@ -358,11 +358,15 @@ class TestWhatIsNotKnown:
 
     def test_up_knows_which_cards_its_server_has(self, monkeypatch):
         record = SimpleNamespace(target="rocm", cards=[1, 2], model="org/big", is_router=False)
+        record.host_bytes = 0
         monkeypatch.setattr(detect, "cards", lambda: [radeon(0, "w7900"), radeon(1), radeon(2)])
         monkeypatch.setattr(placement, "_started_by_up", lambda _: record)
         with stand_in() as url:
             place = placement.of("127.0.0.1", Client(url).port)
         assert (place.card.id, place.gpus, place.checkpoint) == ("r9700", 2, "org/big")
+        assert not place.is_split
+        record.host_bytes = 1 << 35
+        assert placement.of("127.0.0.1", Client(url).port).is_split
         record.is_router = True  # Its model may be on one of the cards, or on both.
         assert placement.of("127.0.0.1", Client(url).port).card is None
 

@@ -96,13 +96,18 @@ def test_a_card_of_12_gb_has_a_choice_for_each_use_that_check_passes(card, run, 
             assert choice.max_context >= 32768 and not choice.slow_kernels
 
 
-def test_a_12_gb_card_gets_a_split_model_if_it_has_the_ram_and_one_that_fits_alone():
-    first, *others = picked("rx-7700-xt")
-    assert first.is_split and first.host_bytes > 8 * GIB and "host-experts" in first.needs
-    assert first.format == "INT4" and first.decode_tokens_per_s >= 25
-    assert "with experts in RAM" in summary.facts(first)
-    assert {use for one in others if not one.is_split for use in one.uses} == set(catalogue.USES)
-    assert not any(one.is_split for one in picked("rx-7700-xt", ram_gib=8, use="coding"))
+@pytest.mark.parametrize(("card", "place"), [("rx-9070-xt", 0), ("rx-7700-xt", 1)])
+def test_a_small_card_is_offered_a_split_model_and_one_that_fits_alone(card, place):
+    """The second card has only a slow kernel for experts, so there the split does not lead."""
+    choices = picked(card)
+    split = choices[place]
+    assert split.is_split and split.host_bytes > 8 * GIB and "host-experts" in split.needs
+    assert split.format == "INT4" and "with experts in RAM" in summary.facts(split)
+    assert {use for one in choices if not one.is_split for use in one.uses} == set(catalogue.USES)
+
+
+def test_no_split_is_offered_without_the_ram():
+    assert not any(one.is_split for one in picked("rx-9070-xt", ram_gib=4, use="coding"))
 
 
 def test_a_24_gb_card_gets_the_hybrid_27b():

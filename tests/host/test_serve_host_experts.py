@@ -3,6 +3,8 @@
 import argparse
 import os
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -10,9 +12,11 @@ import yaml
 from anycard import api, cli
 from anycard.bench import ceiling
 from anycard.bench.placement import Placement
+from anycard.build.images.manifest import Manifest
 from anycard.check import needs, settings
 from anycard.checkpoint import reader
 from anycard.checkpoint.gguf import naming
+from anycard.commands import serve as serve_command
 from anycard.commands import up as up_command
 from anycard.hardware import catalog
 from anycard.profile.profiles import Profile
@@ -26,6 +30,7 @@ from anycard.serve.servers import container, records
 from anycard.serve.up import host_ram
 from support import hollow, large_moes, models
 from support.daemon import described_engine
+from support.servers import free_port
 from support.sysfs import GIB, Machine
 
 OPTION = "host-experts"
@@ -143,6 +148,18 @@ def test_serve_adds_what_check_says_of_the_profile(moe, host, tmp_path, capsys):
     [line] = capsys.readouterr().err.splitlines()
     assert f"--host-experts {expected[OPTION]}" in line
     assert served(host, moe, **{OPTION: "0"}) == {OPTION: "0"}
+
+
+def test_the_engine_that_serve_starts_gets_the_split(moe, host, monkeypatch):
+    image = Manifest("cuda", "cuda", ["sm_89"], False, "", [], [], {}, {}, "")
+    built = SimpleNamespace(vllm_command=list, environment=dict)
+    monkeypatch.setattr(serve_command.manifest, "read", lambda: image)
+    monkeypatch.setattr(serve_command.preflight, "require_card", lambda _: None)
+    monkeypatch.setattr(serve_command.installed, "current", lambda: built)
+    monkeypatch.setattr(serve_command.restarts, "run", lambda command, *_, **__: command)
+    monkeypatch.setattr(split, "added", partial(split.added, root=host.geforce(RTX_4080).root))
+    command = serve_command.main(argparse.ArgumentParser(), [moe, "--port", str(free_port())])
+    assert f"--host-experts={api.check(moe, 'rtx-4080').needs[OPTION]}" in command
 
 
 def test_serve_splits_a_gguf_file(host, tmp_path):

@@ -68,16 +68,24 @@ def _for_use(use: str, judge: Judge, count: int) -> list[Choice]:
     first = _best(releases, judge, 1, _for_first_place)[0] if use == "chat" else best[0]
     others = (one for one in best if one.release.model != first.release.model)
     listed = [first.choice, *(one.choice for one in others if not one.is_cramped)][:count]
-    if all(choice.is_split for choice in listed):  # Someone who wants speed needs a choice too.
-        whole = _best(releases, partial(_on_cards_alone, judge), 1, _usual)
-        if whole and not whole[0].is_cramped:
-            listed[count - 1 :] = [whole[0].choice]
+    # Where a better model runs with experts in RAM, the user gets to choose between it and speed.
+    other_kind = []
+    if all(choice.is_split for choice in listed):
+        other_kind = _best(releases, partial(_of_kind, judge, False), 1, _usual)
+    elif not any(choice.is_split for choice in listed):
+        better = itertools.takewhile(lambda one: one.model != first.release.model, releases)
+        other_kind = _best(list(better), partial(_of_kind, judge, True), 1, _usual)
+    if other_kind and not other_kind[0].is_cramped:
+        choice = other_kind[0].choice
+        same_model = (one.name for one in releases if one.model == other_kind[0].release.model)
+        if {one.model for one in listed}.isdisjoint(same_model):
+            listed[count - 1 :] = [choice]
     return listed
 
 
-def _on_cards_alone(judge: Judge, release: Release) -> Candidate | None:
+def _of_kind(judge: Judge, is_split: bool, release: Release) -> Candidate | None:
     one = judge(release)
-    return None if one and one.choice.is_split else one
+    return one if one and one.choice.is_split == is_split else None
 
 
 def _split_speed(one: Candidate) -> int:
