@@ -1,6 +1,7 @@
 """The parts of `--host-experts` that need no whole model: settings, activations and trials."""
 
 import os
+import pkgutil
 from types import SimpleNamespace
 from unittest import mock
 
@@ -139,6 +140,41 @@ def test_every_graph_can_break_and_no_streamed_step_has_one(card):
     chosen = GRAPHS if card == "sm_86" else GRAPHS[:2]
     results = jobs.run([(graph_settings, (options, env)) for options, env, _ in chosen], card)
     assert results == [right for _, _, right in chosen]
+
+
+def layers_that_break(_folder, names):
+    from anycard_engine.lowering.experts.host import graph_breaks
+
+    kinds = {name: pkgutil.resolve_name(f"vllm.model_executor.{name}") for name in names}
+    return {name: graph_breaks.breaks_graphs(kind) for name, kind in kinds.items()}
+
+
+def obstacle_with(folder, options, breaks):
+    from anycard_engine.lowering.experts.host import graph_breaks, split
+
+    checkpoints.save(folder, *checkpoints.generate(MOE)[:2])
+    model, config = rehearse.load(folder, MOE, host_experts=2, **options)
+    if not breaks:
+        config.compilation_config.static_forward_context["mixer"] = torch.nn.Identity()
+    return graph_breaks.obstacle(split.layers_of(model), config)
+
+
+def test_a_model_gets_no_graphs_if_one_of_its_layers_would_not_break_them():
+    breaks = {
+        "layers.attention:Attention": True,
+        "layers.attention:MLAAttention": True,
+        "layers.mamba.mamba_mixer2:MambaMixer2": True,
+        "layers.mamba.short_conv:ShortConv": True,
+        "layers.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention": True,
+        "models.bailing_moe_v3:BailingMoeV3KimiDeltaAttention": False,
+    }
+    work = [(layers_that_break, (breaks,))]
+    work += [(obstacle_with, given) for given in (({}, True), ({}, False), ({"offload_group_size": 2}, True))]
+    found, none, unknown_layer, prefetching = jobs.run(work, "sm_86")
+    assert found == breaks
+    assert none is None
+    assert unknown_layer == "vLLM does not break a graph for Identity."
+    assert "--offload-group-size" in prefetching
 
 
 def on_a_cpu(folder):

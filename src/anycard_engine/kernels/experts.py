@@ -76,7 +76,7 @@ def forward(layer: Layer, x: Tensor, shares: Tensor, ids: Tensor) -> Tensor:
     if not tokens:
         return out
     x, ids = x.contiguous(), ids.contiguous()
-    if portable.is_worth_sorting(ids, experts):
+    if portable.is_worth_sorting(ids, portable.routed_experts(experts, layer.expert_map)):
         blocks = Blocks(*portable.sort_pairs(ids, experts, layer.expert_map))
     else:
         blocks = Blocks(None, ids.view(-1), 1, layer.expert_map)

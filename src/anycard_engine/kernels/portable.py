@@ -21,6 +21,11 @@ class Routing(NamedTuple):
     block: int  # Pairs in a block.
 
 
+def routed_experts(experts: int, expert_map: Tensor | None) -> int:
+    """How many the router spreads its ids over, if `experts` of them are this rank's."""
+    return experts if expert_map is None else len(expert_map)
+
+
 def is_worth_sorting(expert_ids: Tensor, experts: int) -> bool:
     """A few pairs seldom share an expert, so sorting them would cost more than it saves."""
     return expert_ids.numel() > max(expert_ids.shape[-1], experts // 4)
@@ -37,7 +42,7 @@ def route(expert_ids: Tensor, experts: int) -> Routing:
 def sort_pairs(expert_ids: Tensor, experts: int, expert_map: Tensor | None = None) -> Routing:
     """It takes one launch. `experts` counts this rank's, to which `expert_map` leads the ids."""
     count = expert_ids.numel()
-    block = 16 if count <= 16 * experts else 64
+    block = 16 if count <= 16 * routed_experts(experts, expert_map) else 64
     blocks = count // block + experts
     pairs = expert_ids.new_empty(blocks * block, dtype=torch.int32)
     block_experts = pairs.new_empty(blocks)

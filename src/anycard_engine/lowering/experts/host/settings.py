@@ -52,11 +52,13 @@ def _refuse_other_options(vllm_config: Any) -> None:
     if current_platform.is_cpu():
         cause = "--host-experts moves experts from a GPU to RAM, and on a CPU they are in RAM"
         raise AnycardError(cause, f"{DROP}.")
-    parallel = vllm_config.parallel_config
+    parallel, drafting = vllm_config.parallel_config, vllm_config.speculative_config
     others = {
         "--enable-lora": vllm_config.lora_config is not None,
         "--data-parallel-size": parallel.data_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+        # It needs full graphs.
+        "adaptive verification": drafting is not None and drafting.enable_adaptive_verification,
     }
     for option, is_given in others.items():
         if is_given:

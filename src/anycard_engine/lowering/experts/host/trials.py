@@ -13,10 +13,12 @@ from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.distributed import get_world_group
 from vllm.forward_context import set_forward_context
 from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import current_stream
 
 from anycard.errors import AnycardError
 from anycard_engine import refusal
-from anycard_engine.lowering.experts.host import split
+from anycard_engine.lowering.experts.host import graph_breaks, split
 
 logger = init_logger("vllm.anycard")
 # Of the output's norm. Rounding gives about 0.01, and one stale expert among ten gives 0.4.
@@ -43,13 +45,14 @@ def run(model: nn.Module, vllm_config: Any) -> None:
             _require_streaming_agrees(layers[:2], random)
         if graphs.cudagraph_mode == CUDAGraphMode.NONE:
             return
-        fault = _replay_fault(layers, vllm_config, random) if layers else None
+        fault = graph_breaks.obstacle(layers, vllm_config)
+        if layers and not fault and (replay := _replay_fault(layers, vllm_config, random)):
+            fault = (
+                f"On this card, a graph with experts in the host's RAM {replay}. "
+                "Please send us this log."
+            )
     if fault:
-        logger.warning(
-            "On this card, a graph with experts in the host's RAM %s. The model is served without "
-            "graphs, which is right but slower. Please send us this log.",
-            fault,
-        )
+        logger.warning("%s The model is served without graphs, which is right but slower.", fault)
     elif layers:
         logger.info("Checked on this card: a replayed graph gets fresh results from the CPU.")
     if _on_any_rank(bool(fault)):  # A rank with graphs pads its batches, so all must agree.
@@ -73,15 +76,16 @@ def _require_streaming_agrees(layers: Sequence[Any], random: torch.Generator) ->
 
 
 def _replay_fault(layers: Sequence[Any], vllm_config: Any, random: torch.Generator) -> str | None:
-    """The end of the warning's first sentence, or None if every replay is right."""
+    """What the graph does wrong, as the end of a sentence. None if every replay is right."""
     driver = torch.get_device_module(layers[0].quant_method.host.card)
     largest = vllm_config.compilation_config.max_prefill_cudagraph_capture_tokens
+    current_stream()  # Its first call makes vLLM's own stream, which must be the one we return to.
     torch.accelerator.synchronize()
     try:
         with driver.stream(driver.Stream()):  # The default stream cannot be captured.
             sizes = sorted({min(tokens, largest) for tokens in REPLAYED_TOKENS} - {0})
             errors = [_replay_error(layers, tokens, vllm_config, random) for tokens in sizes]
-    except RuntimeError as error:
+    except Exception as error:  # If an eager run fails too, vLLM's warm-up will show that.
         logger.debug("The trial of a graph failed.", exc_info=True)
         return f"does not run ({str(error).strip().partition(chr(10))[0][:200]})"
     finally:
@@ -108,7 +112,8 @@ def _replay_error(
     mode = CUDAGraphMode.PIECEWISE
     with set_forward_context(None, vllm_config, num_tokens=tokens, cudagraph_runtime_mode=mode):
         step()  # This compiles the kernels and sizes their workspace.
-        with BreakableCUDAGraphCapture() as graph:
+        # Without a pool, each piece of the graph would reserve memory of its own.
+        with BreakableCUDAGraphCapture(current_platform.graph_pool_handle()) as graph:
             outputs = step()
         for _ in range(REPLAYS):
             for layer, held in zip(layers, inputs, strict=True):
