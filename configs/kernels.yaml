@@ -474,4 +474,5 @@ experts:
     ours: true
     uses_linear_kernels: true
     batch_invariant: true
+    streams_to: PortableTritonExperts
     implementation: host.pool:HostExperts

@@ -169,7 +169,10 @@ def test_a_model_gets_no_graphs_if_one_of_its_layers_would_not_break_them():
         "models.bailing_moe_v3:BailingMoeV3KimiDeltaAttention": False,
     }
     work = [(layers_that_break, (breaks,))]
-    work += [(obstacle_with, given) for given in (({}, True), ({}, False), ({"offload_group_size": 2}, True))]
+    work += [
+        (obstacle_with, given)
+        for given in (({}, True), ({}, False), ({"offload_group_size": 2}, True))
+    ]
     found, none, unknown_layer, prefetching = jobs.run(work, "sm_86")
     assert found == breaks
     assert none is None
@@ -199,14 +202,14 @@ def streaming_trial(folder, misreads):
 
 
 def trial_with_absent_experts(_folder, follows_the_map):
+    from runner import vendor_ops
+    from runner.worker import install
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.v1.worker.workspace import init_workspace_manager
 
     from anycard_engine.selftest.trial import Trial
     from anycard_engine.verify import measure, report, worker
     from rehearsal import stand_in
-    from runner import vendor_ops
-    from runner.worker import install
 
     install()
     if not follows_the_map:

@@ -28,7 +28,8 @@ def test_a_record_names_a_class_that_exists(name):
     kernel = KERNELS[name]
     module, _, wanted = kernel.implementation.partition(":")
     folder = "experts" if kernel.for_experts else "linear_kernels"
-    tree = ast.parse((SOURCE / "anycard_engine/lowering" / folder / f"{module}.py").read_text())
+    file = SOURCE / "anycard_engine/lowering" / folder / f"{module.replace('.', '/')}.py"
+    tree = ast.parse(file.read_text())
     assert wanted in {node.name for node in tree.body if isinstance(node, ast.ClassDef)}
 
 

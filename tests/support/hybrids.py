@@ -54,6 +54,12 @@ def qwen_35b():
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
+        "rope_parameters": {
+            "rope_type": "default",
+            "partial_rotary_factor": 0.25,
+            "mrope_interleaved": True,
+            "mrope_section": [11, 11, 10],
+        },
     }
     del text["intermediate_size"]
     named = _shapes(text | {"n_shared_experts": 1})
@@ -71,7 +77,10 @@ def qwen_35b():
         "quant_method": "auto-round",
         "packing_format": "auto_round:auto_gptq",
         "block_name_to_quantize": "model.language_model.layers",
-        **{"bits": 4, "group_size": 128, "sym": True, "data_type": "int"},
+        "bits": 4,
+        "group_size": 128,
+        "sym": True,
+        "data_type": "int",
     }
     return config, {name: one for name, one in tensors.items() if not name.endswith("g_idx")}
 

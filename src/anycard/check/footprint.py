@@ -17,7 +17,6 @@ from anycard.plan import card_kernels, host_experts, layer_plans, model, names, 
 from anycard.plan.gemm import PLAIN_KERNEL
 from anycard.plan.model import Module, Rank
 from anycard.plan.model_plan import (
-    HOST_KERNEL,
     Auxiliary,
     LayerPlan,
     Layout,
@@ -97,7 +96,8 @@ class Footprint:
                 entry.name, layout, kernel, device, bytes=round(size), stored_bytes=round(size)
             )
         if size := round(host_biases):
-            yield LayerPlan(entry.name, *AUXILIARY, "cpu", size, size, experts_kernel=HOST_KERNEL)
+            kernel = card_kernels.for_host_experts().name
+            yield LayerPlan(entry.name, *AUXILIARY, "cpu", size, size, experts_kernel=kernel)
 
     def rows(self, entry: Entry) -> Iterator[table.Row]:
         """`plan`, in words."""

@@ -19,6 +19,9 @@ from anycard.plan.model_plan import LayerPlan, ModelPlan
 
 NAMED_BY_PLACE = {"tower": "tower", "draft": "drafter"}
 USUAL_ROTARY_PART = dict.fromkeys(shapes.GATED_QUERIES, 0.25) | {"glm4": 0.5, "glm4_moe": 0.5}
+# With M-RoPE, a video's positions can pass the number of tokens, so vLLM makes the table four times
+# as long. In these models they cannot, unless the video is pruned.
+COUNT_TOKENS_IN_VIDEO = ("qwen3_vl", "qwen3_5", "qwen4_exp")
 
 
 def stage_layers(layers: int, stage: int, stages: int) -> range:
@@ -116,7 +119,8 @@ class WeightSizes:
             footprint = Footprint(config, arch, card, share, settings.float_bytes, self._tied)
             groups.append((held, list(footprint.plan(first))))
         rotary_bytes = 4 if config.text_type == "gpt_oss" else settings.float_bytes
-        return RankWeights(groups, rotary_values(config) * rotary_bytes)
+        prunes_video = "video-pruning-rate" in settings.args
+        return RankWeights(groups, rotary_values(config, prunes_video) * rotary_bytes)
 
     def _holds(
         self, entry: Entry, layers: range, settings: Settings, lends_embedding: bool
@@ -140,14 +144,14 @@ def class_of(config: Config) -> dict[str, Any]:
     return next((known[name] for name in config.architectures if name in known), {})
 
 
-def rotary_values(config: Config) -> int:
+def rotary_values(config: Config, prunes_video: bool = False) -> int:
     """The number of values in the table of sines and cosines, which all layers share."""
     if class_of(config).get("in_transformers"):
         return 0  # The transformers backend computes them at each step.
-    return own_rotary_values(config)
+    return own_rotary_values(config, prunes_video)
 
 
-def own_rotary_values(config: Config) -> int:
+def own_rotary_values(config: Config, prunes_video: bool = False) -> int:
     """The same, for a model that runs on vLLM's own layers."""
     is_optional = config.text_type == "granitemoehybrid"
     if config.text_type == "nemotron_h" or (
@@ -162,4 +166,5 @@ def own_rotary_values(config: Config) -> int:
         types = {config.layer_type(layer): layer for layer in range(config.layers)}
         width = sum(config.attention(layer)[1] for layer in types.values())
     width = config.number("qk_rope_head_dim", "rotary_dim") or width
-    return int(config.longest * width * (4 if "mrope_section" in rope else 1))
+    counts_time = prunes_video or not config.text_type.startswith(COUNT_TOKENS_IN_VIDEO)
+    return int(config.longest * width * (4 if "mrope_section" in rope and counts_time else 1))

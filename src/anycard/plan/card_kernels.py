@@ -76,6 +76,9 @@ class Kernel:
     # a slow fallback. Nor is it called tuned, as it has not been timed on the card.
     untimed: bool = False
 
+    # Only the kernel for experts in the host's RAM has this: the one that runs them on the card.
+    streams_to: str = ""
+
     def suits(self, stored: WeightLayout) -> bool:
         """Whether it computes what a matrix of this kind means, shapes aside."""
         if stored.encoding not in self.encodings:
@@ -148,6 +151,10 @@ def of_moe_backend(backend: str) -> Kernel:
     for_integers = (kernel for kernel in registry().values() if "int" in kernel.encodings)
     listed = (kernel for kernel in for_integers if kernel.moe_backend == backend.lower())
     return next(listed, None) or named(backend + EXPERTS_SUFFIX)
+
+
+def for_host_experts() -> Kernel:
+    return next(kernel for kernel in registry().values() if kernel.streams_to)
 
 
 def last_resort(*, for_experts: bool) -> Kernel:

@@ -13,7 +13,6 @@ from anycard.checkpoint.weight_layout import ceil_div
 from anycard.plan import card_kernels, experts, gemm
 from anycard.plan.card_kernels import CardKernels
 from anycard.plan.experts import ExpertsPlan, Matrix
-from anycard.plan.model_plan import HOST_KERNEL
 
 OPTION = "host-experts"
 STREAM_OPTION = "stream-experts-from"
@@ -42,7 +41,7 @@ def plan(matrices: Counter[Matrix], rank: int = 0, ranks: int = 1) -> ExpertsPla
         if planned is None or planned.columns % BLOCK:
             return None
         gemms[role, stored] = planned
-    return ExpertsPlan(card_kernels.named(HOST_KERNEL), gemms)
+    return ExpertsPlan(card_kernels.for_host_experts(), gemms)
 
 
 def card_kernels_beside(card: CardKernels) -> CardKernels:

@@ -10,11 +10,11 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from anycard.checkpoint.weight_layout import WeightLayout
+from anycard.plan import card_kernels
 from anycard.plan.rewrites import Rewrite, RewriteKind
 
 Device = Literal["gpu", "cpu"]
 UNKNOWN = "unknown"
-HOST_KERNEL = "HostExperts"  # The `experts_kernel` of experts that a GPU's rank keeps in RAM.
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class LayerPlan:
     @property
     def is_on_host(self) -> bool:
         """Whether the weights are in the host's RAM, while the rest of the model is on a card."""
-        return self.experts_kernel == HOST_KERNEL
+        return bool(self.experts_kernel and card_kernels.named(self.experts_kernel).streams_to)
 
     def has_rewrite(self, *kinds: RewriteKind) -> bool:
         return any(rewrite.kind in kinds for rewrite in self.rewrites)

@@ -19,16 +19,15 @@ from anycard_engine.lowering import kernel_registry
 from anycard_engine.lowering.experts.host import memory
 from anycard_engine.lowering.experts.host.pool import HostExperts, is_in_panels, side_layer
 
-KERNEL = "PortableTritonExperts"
-
 
 def plan_of(host: ExpertsPlan) -> ExpertsPlan:
     """The same matrices on our Triton kernels, which take no padding after the rows."""
+    kernel = host.kernel.streams_to
     gemms = {
-        matrix: gemm if gemm.bits == 16 else replace(gemm, kernel=KERNEL, rows=gemm.shard.rows)
+        matrix: gemm if gemm.bits == 16 else replace(gemm, kernel=kernel, rows=gemm.shard.rows)
         for matrix, gemm in host.gemms.items()
     }
-    return ExpertsPlan(card_kernels.named(KERNEL), gemms)
+    return ExpertsPlan(card_kernels.named(kernel), gemms)
 
 
 class _OnCard:
