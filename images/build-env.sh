@@ -59,17 +59,12 @@ build_vllm() {
         cp /inputs/native.patch /wheels/ && cd / && rm -rf /vllm
 }
 
-# Compiles our CPU kernels into /cpu-kernels, against the image's torch. They need g++ 12, and
-# vLLM's ROCm images have 11. This runs in a stage of its own, so what it installs is not shipped.
+# Compiles our CPU kernels into /cpu-kernels, against the image's torch. This runs in a stage of
+# its own, so what it installs is not shipped.
 build_cpu_kernels() {
-    local compiler=g++
     command -v g++ >/dev/null || apt_install g++ || return
-    if (($(g++ -dumpfullversion | cut -d. -f1) < 12)); then
-        compiler=g++-12
-        apt_install "$compiler" || return
-    fi
     PYTHONPATH=/inputs/src${PYTHONPATH:+:$PYTHONPATH} \
-        python3 -P -m anycard.build.packed /cpu-kernels "$compiler" "$(jobs_for 1)"
+        python3 -P -m anycard.build.packed /cpu-kernels g++ "$(jobs_for 1)"
 }
 
 install_wheels() {

@@ -17,7 +17,13 @@ CASES_FILE = Path(os.environ.get("KIT_CASES") or Path(__file__).with_name("cases
 SHARING = ("--gpu-memory-utilization=0.1", "--kv-cache-memory-bytes=512M")
 PLAN_ROW = re.compile(r"\b\d+ x \w.*")
 # vLLM's "compiled" line has two wordings, with and without ahead-of-time compilation.
-LOG_LINES = {"compiled": r"torch\.compile .*took", "graphs": "Graph capturing finished"}
+LOG_LINES = {
+    "compiled": r"torch\.compile .*took",
+    "graphs": "Graph capturing finished",
+    "streaming": "they are streamed to the card",
+    "fresh replay": "a replayed graph gets fresh results",
+    "stale replay": "gives other results when it is replayed",
+}
 
 
 @dataclass(frozen=True)
@@ -31,10 +37,13 @@ class Case:
     flags: list[str] = field(default_factory=list)
     alone: bool = False  # It gets the whole card, with no other server running.
     # What the log must show, beside the kernel.
-    shows: list[str] = field(default_factory=lambda: list(LOG_LINES))
+    shows: list[str] = field(default_factory=lambda: ["compiled", "graphs"])
     # For timing: the batch sizes, and how many tokens each request decodes.
     streams: list[int] = field(default_factory=lambda: [1, 16])
     tokens: int = 200
+    prompt: int = 0  # If it is not 0, prefill is timed too, on a prompt of this many tokens.
+    # For timing two ways of doing one thing: more flags for "patched" or for "stock" alone.
+    engine_flags: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def arguments(self) -> list[str]:

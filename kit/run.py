@@ -149,6 +149,8 @@ def summary(task: tasks.Task) -> str:
         facts.append(f"no sign of {', '.join(outcome['missing'])}")
     for speed in outcome.get("decode", []):
         facts.append(f"{speed['ratio']} of stock's speed at batch size {speed['streams']}")
+    if "prefill" in outcome:
+        facts.append(f"{outcome['prefill']['ratio']} of stock's speed in prefill")
     if "reason" in outcome:
         facts.append(outcome["reason"])
     return f"{task.name}: {'; '.join(facts)}"

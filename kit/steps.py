@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 Result = dict[str, Any]
 ROUNDS = 5
+PROMPT_VOCABULARY = 500  # Every generated model has at least this many tokens.
 # The files of tests/kernels that run on the card. Each is a task, so that each fits the time limit.
 KERNEL_TESTS = ("floats", "blocks", "portable", "experts", "lowering", "invariance", "stopwatch")
 TIMED_ENCODINGS = ("floats", "gguf")  # Each is an option of benchmarks/gpu_kernels.py.
@@ -104,27 +106,41 @@ def time_decode(task: Task) -> Result:
 
         def start(engine: layout.Engine) -> "Server":
             log = task.folder / f"{engine}.log"
-            return running.enter_context(
-                server.serving(task.layout, engine, model, case.arguments, log)
-            )
+            flags = [*case.arguments, *case.engine_flags.get(engine, [])]
+            return running.enter_context(server.serving(task.layout, engine, model, flags, log))
 
         with ThreadPoolExecutor() as pool:
             patched, stock = pool.map(start, engines)
         speeds = [compare_speed(patched, stock, streams, case.tokens) for streams in case.streams]
+        prefill = {"prefill": compare_prefill(patched, stock, case.prompt)} if case.prompt else {}
     found = case.read_log(patched.log.read_text(errors="replace"))
-    return {"ok": not found["missing"], "decode": speeds, **found}
+    return {"ok": not found["missing"], "decode": speeds, **prefill, **found}
 
 
 def compare_speed(patched: "Server", stock: "Server", streams: int, tokens: int) -> Result:
-    """The two take turns, so that a change in the card's clocks reaches both."""
     prompts = [[2 + stream, 3, 4, 5] for stream in range(streams)]
-    rounds = [
-        (_speed(patched, prompts, tokens), _speed(stock, prompts, tokens))
-        for _ in range(1 + ROUNDS)
-    ]
+    speeds = _in_turns(patched, stock, lambda server, _: _speed(server, prompts, tokens))
+    return {"streams": streams, **speeds}
+
+
+def compare_prefill(patched: "Server", stock: "Server", tokens: int) -> Result:
+    def speed(server: "Server", turn: int) -> float:
+        # Each round's prompt is new, so that the prefix cache holds none of it.
+        prompt = random.Random(turn).choices(range(2, PROMPT_VOCABULARY), k=tokens)
+        started = time.perf_counter()
+        server.complete([prompt], max_tokens=1)
+        return tokens / (time.perf_counter() - started)
+
+    return {"tokens": tokens, **_in_turns(patched, stock, speed)}
+
+
+def _in_turns(
+    patched: "Server", stock: "Server", speed: Callable[["Server", int], float]
+) -> Result:
+    """The two take turns, so that a change in the card's clocks reaches both."""
+    rounds = [(speed(patched, turn), speed(stock, turn)) for turn in range(1 + ROUNDS)]
     ours, theirs = map(statistics.median, zip(*rounds[1:], strict=True))  # The first warms up.
     return {
-        "streams": streams,
         "patched_tokens_per_s": round(ours, 1),
         "stock_tokens_per_s": round(theirs, 1),
         "ratio": round(ours / theirs, 3),
@@ -155,6 +171,10 @@ def time_experts(_task: Task) -> Result:
     return _run_python(str(layout.ROOT / "benchmarks/gpu_experts.py"))
 
 
+def time_hand_off(_task: Task) -> Result:
+    return _run_python(str(layout.ROOT / "benchmarks/host_experts.py"))
+
+
 def _run_python(*arguments: str) -> Result:
     """What it prints goes to the task's log."""
     status = subprocess.run([sys.executable, *arguments], cwd=layout.ROOT, check=False).returncode
@@ -170,6 +190,7 @@ STEPS: dict[str, Callable[[Task], Result]] = {
     "kernels": test_kernels,
     "bandwidth": time_encodings,
     "experts": time_experts,
+    "hand-off": time_hand_off,
 }
 
 if __name__ == "__main__":

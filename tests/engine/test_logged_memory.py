@@ -9,7 +9,6 @@ TOLERANCES = {"Llama-3.1-8B": 0.02, "Mistral-Small-3.1 W4": 0.05}
 # By the cache that was logged.
 MISSES = {
     3.99: "this launch, on auto-round's own kernels, held 4.4 GiB beside its weights",
-    5.33: "vLLM 0.24 left this launch 12% more than 0.27 did",
     7.09: "the release is 4% larger than the layout that we assume for it",
 }
 

@@ -151,19 +151,6 @@ def test_the_stage_that_compiles_our_cpu_kernels_needs_no_other_module_or_packag
     assert done.stdout.split() == list(map(str, sources)), done.stderr
 
 
-@pytest.mark.parametrize(
-    ("version", "installed", "compiler"),
-    [("11.4.0", ["g++-12"], "g++-12"), ("12.2.0", [], "g++"), ("14.2.0", [], "g++")],
-)
-def test_an_old_compiler_is_not_given_our_cpu_kernels(version, installed, compiler):
-    script = (
-        f"source {resources.IMAGES}/build-env.sh; g++() {{ echo {version}; }};"
-        'apt_install() { echo "$@"; }; python3() { echo "$5"; }; build_cpu_kernels'
-    )
-    printed = subprocess.check_output(["bash", "-c", script], text=True)
-    assert printed.split() == [*installed, compiler]
-
-
 def test_no_option_tags_an_image_that_skipped_its_audit():
     with pytest.raises(AnycardError, match="Use --stage"):
         build.build("xpu", ["--target=unaudited"])

@@ -11,7 +11,7 @@ import pytest
 from kit import layout
 
 HERE = Path(__file__).parent
-SERVED = ("gptq-dense", "awq-moe", "eager-moe")
+SERVED = ("gptq-dense", "awq-moe", "eager-moe", "host-experts")
 NO_HURRY = ("--arch=sm_90", "--minutes=600", "--task-minutes=300")
 # What vLLM's modules name, and the kit's versions lack, on a path that the kit never takes.
 NEVER_REACHED = {
@@ -108,9 +108,10 @@ def test_the_engine_needs_nothing_from_a_newer_torch(rehearsal, served):
     assert lacking == {}
 
 
-def test_decode_is_timed_on_both_engines(rehearsal):
+def test_decode_and_prefill_are_timed_on_both_engines(rehearsal):
     outcome, log = rehearsal.run("time/awq-moe")
     assert [speed["streams"] for speed in outcome["decode"]] == [1]
+    assert outcome["prefill"]["ratio"] > 0
     assert log.count("Application startup complete") == 2
     assert log.count("Quantized layers on this rank") == 1, "stock must not have the plugin"
 

@@ -121,7 +121,7 @@ def _compile(folder: Path, toolchain: Toolchain, jobs: int | None = None) -> Non
     def call(*arguments: str | Path) -> None:
         # The user's own search paths would change the result without changing its key.
         env = dict.fromkeys(("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "LD_LIBRARY_PATH"), "")
-        fix = f"See the sources in {SOURCES}, which need g++ 12 or later."
+        fix = f"See the sources in {SOURCES}, which need g++ 11 or later."
         run([toolchain.compiler, *arguments], cwd=folder, env=env, fix=fix)
 
     def compile_one(source: Path) -> Path:

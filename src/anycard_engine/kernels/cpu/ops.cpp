@@ -17,7 +17,10 @@ struct Choice {
 
 // Fastest first.
 const std::array<Choice, 4>& choices() {
-  static const bool avx512 = __builtin_cpu_supports("x86-64-v4");
+  // This is x86-64-v4, a name that the g++ 11 of some GPU images does not know here.
+  static const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+                             __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                             __builtin_cpu_supports("avx512cd");
   static const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   static const std::array<Choice, 4> all = {{
       {"avx512-vnni", kAvx512Vnni, vnni},

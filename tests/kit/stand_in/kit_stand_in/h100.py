@@ -4,14 +4,11 @@ import torch
 from vllm.platforms.cuda import CudaPlatformBase
 from vllm.platforms.interface import DeviceCapability
 
-from anycard_engine.kernels import packed
 from kit_stand_in import operators
 
 operators.install()
 torch.cuda.get_device_capability = lambda *_: (9, 0)
 torch.cuda.is_current_stream_capturing = lambda: False
-# The tensors are on the CPU, so a trial's record would ask our CPU kernels for their path.
-packed.chosen_path = lambda: ""
 
 
 def answers(value):
