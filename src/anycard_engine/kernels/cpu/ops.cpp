@@ -117,21 +117,22 @@ Tensor experts(const Tensor& input, const Tensor& chosen, const Tensor& table, i
   const Tensor out = at::empty({pairs, outputs}, x.options());
   if (!pairs) return out;
   TORCH_CHECK(x.dim() == 2 && x.size(0) && pairs % x.size(0) == 0 && table.dim() == 3);
-  std::vector<std::vector<Token>> tokens(table.size(0));
+  const int64_t count = table.size(0), each = table.size(1);
+  std::vector<std::vector<Token>> tokens(count);
   const int64_t* id = ids.const_data_ptr<int64_t>();
   for (int64_t pair = 0; pair < pairs; ++pair) {
-    TORCH_CHECK(id[pair] < table.size(0), "there is no expert ", id[pair]);
+    TORCH_CHECK(id[pair] < count, "there is no expert ", id[pair]);
     const Token one = token(x, pair / (pairs / x.size(0)), out, pair);
     if (id[pair] >= 0) tokens[id[pair]].push_back(one);
     else std::memset(one.outputs, 0, outputs * out.element_size());
   }
   std::vector<Product> products;
   const auto matrices = matrices_of(table);
-  for (int64_t expert = 0; expert < table.size(0); ++expert) {
+  for (int64_t expert = 0; expert < count; ++expert) {
     if (tokens[expert].empty()) continue;
-    const Matrix& last = matrices[(expert + 1) * table.size(1) - 1];
+    const Matrix& last = matrices[(expert + 1) * each - 1];
     TORCH_CHECK(last.first_output + last.rows == outputs, "some outputs would not be written");
-    for (const Matrix& matrix : matrices.subspan(expert * table.size(1), table.size(1))) {
+    for (const Matrix& matrix : matrices.subspan(expert * each, each)) {
       check_fit(matrix, x, outputs);
       products.push_back({&matrix, tokens[expert]});
     }

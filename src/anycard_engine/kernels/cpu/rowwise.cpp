@@ -127,8 +127,9 @@ Tensor mixture(const Tensor& x, const Tensor& weights, const Tensor& ids, const 
                const Tensor& down, int64_t inner, std::string_view path) {
   TORCH_CHECK(x.dim() == 2 && ids.dim() == 2 && ids.size(0) == x.size(0) && weights.sizes() == ids.sizes());
   const int64_t width = x.size(1), chosen = ids.size(1);
-  const Tensor hidden = silu_and_mul(experts(x, ids, gate_up, 2 * inner, path));
-  const Tensor pairs = experts(hidden, ids, down, width, path), out = at::empty(x.sizes(), x.options());
+  const Tensor wide_ids = ids.to(at::kLong);
+  const Tensor hidden = silu_and_mul(experts(x, wide_ids, gate_up, 2 * inner, path));
+  const Tensor pairs = experts(hidden, wide_ids, down, width, path), out = at::empty(x.sizes(), x.options());
   const Tensor factors = weights.to(at::kFloat).contiguous();
   for_rows(x.size(0), chosen * width, [&](int64_t first, int64_t last) {
     Row row{type_of(x), width}, sum{type_of(x), width};

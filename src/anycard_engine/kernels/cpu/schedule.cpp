@@ -183,6 +183,9 @@ void multiply(const Path& path, Float type, std::span<const Product> products, i
   const auto rows = std::make_unique_for_overwrite<float[]>(2 * plan.widest * threads);
   const EvenSplit shares{plan.units, threads};
   std::vector<Cursor> cursors(threads);
+  // Taking work waits for the fetches in flight, which is costly where a unit is just one token's.
+  const bool is_decode = std::ranges::all_of(products, [](auto& one) { return one.tokens.size() == 1; });
+  const int64_t at_once = is_decode ? std::clamp<int64_t>(plan.units / threads / 32, 1, 8) : 1;
   std::atomic<int64_t> next_tile = 0, tiles_done = 0;
 
 #pragma omp parallel num_threads(threads)
@@ -202,10 +205,12 @@ void multiply(const Path& path, Float type, std::span<const Product> products, i
     // Its own share first, in order, and then whatever the others have left.
     for (int turn = 0; turn < threads; ++turn) {
       const int share = (thread + turn) % threads;
-      for (int64_t taken; (taken = cursors[share].taken++) < shares.size(share);) {
-        const int64_t unit = shares.first(share) + taken;
-        const Rows next = taken + 1 < shares.size(share) ? rows_of(plan.pass_of(unit + 1), unit + 1) : Rows{};
-        run_unit(plan.pass_of(unit), unit, next, type, scratch);
+      const int64_t start = shares.first(share), size = shares.size(share);
+      for (int64_t taken; (taken = cursors[share].taken.fetch_add(at_once)) < size;) {
+        for (int64_t unit = start + taken; unit < start + std::min(taken + at_once, size); ++unit) {
+          const Rows next = unit + 1 < start + size ? rows_of(plan.pass_of(unit + 1), unit + 1) : Rows{};
+          run_unit(plan.pass_of(unit), unit, next, type, scratch);
+        }
       }
     }
   }

@@ -100,7 +100,7 @@ class SplitExperts(ExpertLoader, FusedMoEMethodBase):  # type: ignore[misc]
         shared_experts_input: Tensor | None = None,
     ) -> Tensor:
         # The card's kernel may have had `x` padded, and may overwrite it. So the host's turn is first.
-        request = x[:, : self.hidden], topk_weights, layer.host_expert_map[topk_ids]
+        request = self._unpadded(x), topk_weights, layer.host_expert_map[topk_ids]
         answer = None
         if self.streamer and len(x) >= self.streams_from:
             answer = self.streamer.compute(self.host, *request)
@@ -108,15 +108,18 @@ class SplitExperts(ExpertLoader, FusedMoEMethodBase):  # type: ignore[misc]
             self.exchange.send(*request)
         if shared_experts is not None:
             shared_experts(shared_experts_input, SharedExpertsOrder.MK_INTERNAL_OVERLAPPED)
-        out = self._on_card(layer, x, topk_weights, topk_ids)
+        out = None if self.card is None else self._on_card(layer, x, topk_weights, topk_ids)
         if answer is None:
             answer = self.exchange.receive(self.host.compute, len(x))
-        out[:, : self.hidden].add_(answer)
+        if out is None:
+            return answer.clone()
+        self._unpadded(out).add_(answer)
         return out
 
+    def _unpadded(self, states: Tensor) -> Tensor:
+        return states if states.shape[1] == self.hidden else states[:, : self.hidden]
+
     def _on_card(self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        if self.card is None:
-            return torch.zeros_like(x)
         # Intel's kernel looks every id up in the map, so padding goes to an expert that it skips.
         ids = torch.where(ids < 0, self.host_ids[0], ids)
         out: Tensor = self.card.apply(
