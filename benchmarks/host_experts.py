@@ -1,8 +1,9 @@
 """Times the host's half of a split layer against the memory's bandwidth: `make bench-host-experts`.
 
-The layers are the engine's own, at Qwen3.6-35B-A3B's shapes, with every expert on the host. Each
-call is a whole `forward_modular`, so the hand-off is in the time. On a GPU that crosses the bus.
-Without one, the card's buffers are in RAM too, and the CPU also does the card's part of it.
+The layers are the engine's own, at Qwen3.6-35B-A3B's shapes, with every expert on the host. The
+host's half is the copy of the request, the wait for it, the experts and the copy of the answer.
+A whole call adds the card's own part: mapping the ids, packing the request and taking the answer.
+Without a GPU, the card's buffers are in RAM too, and the CPU does that part.
 """
 
 import argparse
@@ -56,27 +57,48 @@ def build(count, device):
     return split.layers_of(model)
 
 
-def read_gb_per_s(layers, tokens, steps, device):
-    """The bytes of the experts that the steps are routed to, over the time that they take."""
+class HostsHalf:
+    """Adds up the time in the two breaks of the graph, which are all that the host runs."""
+
+    def __init__(self, exchange):
+        self.seconds = 0.0
+        exchange._start, exchange._finish = map(self._timed, (exchange._start, exchange._finish))
+
+    def _timed(self, function):
+        def timed(*arguments):
+            started = time.perf_counter()
+            function(*arguments)
+            self.seconds += time.perf_counter() - started
+
+        return timed
+
+
+def read_gb_per_s(layers, half, tokens, steps):
+    """The chosen experts' bytes over the time of the host's half, and over that of whole calls."""
+    device = layers[0].quant_method.host.card
     x = torch.randn(tokens, HIDDEN, dtype=DTYPE, device=device)
     weights = torch.full((tokens, ROUTED), 1 / ROUTED, device=device)
     routes = torch.rand(steps * len(layers), tokens, EXPERTS).topk(ROUTED).indices.int()
-    experts_read = sum(len(ids.unique()) for ids in routes)
+    expert_bytes = len(layers[0].quant_method.host.block.data) / EXPERTS
+    gigabytes = sum(len(ids.unique()) for ids in routes) * expert_bytes / 1e9
     calls = list(zip(layers * steps, routes.to(device), strict=True))
-    started = time.perf_counter()
+    half.seconds, started = 0.0, time.perf_counter()
     for layer, ids in calls:
         out = layer.forward_modular(x, weights, ids)
     assert 0 < out.float().norm() < torch.inf  # It also waits for the card.
-    seconds = time.perf_counter() - started
-    expert_bytes = len(layers[0].quant_method.host.block.data) / EXPERTS
-    return experts_read * expert_bytes / seconds / 1e9, seconds / len(calls)
+    return gigabytes / half.seconds, gigabytes / (time.perf_counter() - started)
+
+
+def share(reads, memory):
+    shares = sorted(read / most for read, most in zip(reads, memory, strict=True))
+    return f"{statistics.median(shares):.0%} ({shares[0]:.0%} to {shares[-1]:.0%})"
 
 
 @torch.inference_mode()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=6, help="each takes 0.42 GB (default: 6)")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--steps", type=int, default=200, help="in each round (default: 200)")
     args = parser.parse_args()
     device = torch.device(current_platform.device_type, None if current_platform.is_cpu() else 0)
@@ -87,19 +109,19 @@ def main():
         f"{size / 1e9:.2f} GB of experts, {settings.threads(1)} threads on "
         f"{packed.chosen_path()}, the card's buffers on {device}"
     )
-    rows = []
+    half, rows = HostsHalf(layers[0].quant_method.exchange), []
     for tokens in TOKENS:
-        read_gb_per_s(layers, tokens, 10, device)
+        read_gb_per_s(layers, half, tokens, steps=10)
         # A shared machine's bandwidth drifts, so each round measures its own.
         rounds = [
-            (bandwidth.read_gb_per_s(), *read_gb_per_s(layers, tokens, args.steps, device))
+            (bandwidth.read_gb_per_s(), *read_gb_per_s(layers, half, tokens, args.steps))
             for _ in range(args.rounds)
         ]
-        memory, read, seconds = map(statistics.median, zip(*rounds, strict=True))
-        shares = sorted(ours / most for most, ours, _ in rounds)
-        share = f"{statistics.median(shares):.0%} ({shares[0]:.0%} to {shares[-1]:.0%})"
-        rows.append((str(tokens), f"{seconds * 1e6:.0f}", f"{read:.1f}", f"{memory:.1f}", share))
-    print(tables.columns(("tokens", "µs a layer", "GB/s", "memory's GB/s", "share"), rows))
+        memory, of_half, of_whole = zip(*rounds, strict=True)
+        rates = (f"{statistics.median(rates):.1f}" for rates in (memory, of_half))
+        rows.append((str(tokens), *rates, share(of_half, memory), share(of_whole, memory)))
+    heads = ("tokens", "memory's GB/s", "host's half", "its share", "share of a whole call")
+    print(tables.columns(heads, rows))
 
 
 if __name__ == "__main__":

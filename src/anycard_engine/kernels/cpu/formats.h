@@ -11,6 +11,7 @@ struct Format {
   static constexpr int kBits = Bits;
   static constexpr bool kHasZeros = HasZeros;
   static constexpr bool kIsFp4 = E != Encoding::integer && Bits == 4;
+  static constexpr bool kIsFp8 = E == Encoding::fp8;
   static constexpr bool kHasByteScales = has_byte_scales(E);
   static constexpr int kScalesInBlock = E == Encoding::nvfp4 ? 2 : 1;
 

@@ -11,8 +11,9 @@
 namespace anycard {
 namespace {
 
-// How far ahead a lone panel is fetched, in bytes. Of 2, 4 and 8 KiB, this was best on Zen 5.
+// How far ahead of one token its weights are fetched, in bytes. Of 2, 4 and 8 KiB, this was best on Zen 5.
 constexpr int kNear = 4096;
+constexpr int kNearGroups = 16;  // The same for its scales and zero points.
 
 // Computes `Vectors` of the tile's two vectors of rows, from number `first` on.
 template <class A, class F, int Tokens, int Vectors = 2>
@@ -52,13 +53,18 @@ __attribute__((noinline)) void multiply_packed(const Tile& tile, int first = 0) 
       }
     };
     if (!F::kHasByteScales) read_scales(0);
+    if (!F::kHasByteScales && Tokens == 1) {
+      const int64_t soon = at + kNearGroups * kPanel;
+      _mm_prefetch(all_scales + soon * (F::kIsFp8 ? 4 : size_of(type)), _MM_HINT_T0);
+      if (F::kHasZeros) _mm_prefetch(matrix.zeros + soon, _MM_HINT_T0);
+    }
     Ints zeros[2] = {};  // As distances from the middle code.
     UNROLLED for (int v = 0; F::kHasZeros && v < Vectors; ++v) {
       zeros[v] = A::bytes(matrix.zeros + at + v * second_scales) - (1 << (F::kBits - 1));
     }
     for (int64_t left = blocks_in_group; left && blocks < end; --left, blocks += Tokens) {
       fetch<kLines>(ahead, lines, once);
-      // The scheduler fetches other scales all at once. These are so many that it would stall.
+      // The scheduler fetches a batch's other scales all at once. These are so many that it would stall.
       if (F::kHasByteScales) {
         _mm_prefetch(scales_ahead, _MM_HINT_T1);
         scales_ahead += Vectors * A::kLanes * kParts;

@@ -140,7 +140,8 @@ void run_unit(const Pass& pass, int64_t unit, const Rows& next, Float type, cons
   const int64_t first_byte = (matrix.first_output + row) * size_of(type);
   const EvenSplit tiles = pass.tiles();
   const int64_t pace = ceil_div(next_bytes, kLine * matrix.blocks() * tiles.parts);
-  if (next.matrix && next.matrix->scales && next.matrix->encoding <= Encoding::fp8) {
+  // For one token the kernel fetches the scales as it goes, since a burst would stall it.
+  if (tiles.count > 1 && next.matrix && next.matrix->scales && next.matrix->encoding <= Encoding::fp8) {
     fetch_groups(*next.matrix, type, next.first, next.count);
   }
   alignas(kLine) float totals[kMostTokens * kMostRows];
