@@ -4,9 +4,10 @@ from dataclasses import replace
 from functools import cache
 
 import pytest
+import torch
 
 from rehearsal import rehearse, split_layers
-from support import cases, jobs, models
+from support import cases, checkpoints, jobs, models
 from support.cases import ASYMMETRIC, CT, EIGHT, FLOATS, GGUF, NAMED
 from support.checkpoints import Case
 from support.packers import Layout
@@ -53,6 +54,7 @@ REFUSED = {
     "--data-parallel-size": (MOE, {"data_parallel_size": 2}),
 }
 STREAMS_FROM = 40
+DAMAGED = "model.layers.1.mlp.experts.3.down_proj.weight"
 
 
 def with_options(folder, case, options):
@@ -65,6 +67,14 @@ def on_two_devices(folder, case):
     return split_layers.steps_on_two_devices(folder, replace(case, tp=1), steps, **options)
 
 
+def with_nan_on_the_host(folder):
+    case = FLOATS["FP8 by block, experts"]
+    config, stored, _ = checkpoints.generate(case)
+    stored[DAMAGED].view(torch.uint8)[-1, -1] = 0x7F
+    rehearse.load(checkpoints.save(folder, config, stored), case, host_experts=1)
+    return {}
+
+
 @cache
 def rehearsed(card):
     work = {
@@ -73,6 +83,7 @@ def rehearsed(card):
         if home == card
     }
     if card == "gfx1201":
+        work[DAMAGED] = with_nan_on_the_host, ()
         work |= {(name, 2): (on_two_devices, (case,)) for name, case in TWO_DEVICES.items()}
         work |= {
             words: (with_options, (case, options | {"host_experts": 2}))
@@ -106,3 +117,8 @@ def test_with_the_pools_on_two_devices_only_a_streamed_step_sends_weights(name):
 def test_what_cannot_be_split_is_refused(words):
     failure = rehearsed("gfx1201")[words].get("failed", "")
     assert failure.startswith("AnycardError") and words in failure
+
+
+def test_a_nan_among_the_hosts_fp8_codes_is_refused():
+    failure = rehearsed("gfx1201")[DAMAGED].get("failed", "")
+    assert f"the tensor {DAMAGED}" in failure and "holds NaN" in failure

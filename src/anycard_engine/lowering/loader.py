@@ -37,6 +37,7 @@ from anycard_engine.lowering import (
     kernel_registry,
 )
 from anycard_engine.lowering.experts.host import settings as host_settings
+from anycard_engine.lowering.experts.host import split
 from anycard_engine.lowering.experts.stacked import StackedExperts
 from anycard_engine.lowering.linear_kernels.cpu_packed import CPUPacked
 from anycard_engine.lowering.weight_loaders import Lowered, refuse_missing
@@ -260,7 +261,9 @@ class AuditedLoader(compat.LoaderHooks, DefaultModelLoader):  # type: ignore[mis
         finally:
             self._inspection = None
         _refuse_unfilled(layers)
-        all_finite = inspection.finish(model, lambda: self.get_all_weights(model_config, model))
+        on_host = (layer.quant_method.host.layer for layer in split.layers_of(model))
+        held = nn.ModuleList([model, *on_host])
+        all_finite = inspection.finish(held, lambda: self.get_all_weights(model_config, model))
         if not all_finite:  # `finish` found no fault in the files, so look for our own NaN.
             refuse_missing([name for name, param in marked.items() if param.isnan().any()])
 
