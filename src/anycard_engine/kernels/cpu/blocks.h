@@ -66,11 +66,12 @@ INLINE Ints field(const char* plane, int step) {
   return (from >= To ? words >> (from - To) : words << (To - from)) & (((1 << Width) - 1) << To) * 0x01010101;
 }
 
-template <class A, class F, int Tokens>
-__attribute__((noinline)) void multiply_blocks(const Tile& tile) {
+// Computes `Vectors` of the tile's two vectors of rows, from number `first` on.
+template <class A, class F, int Tokens, int Vectors = 2>
+__attribute__((noinline)) void multiply_blocks(const Tile& tile, int first = 0) {
   using Ints = typename A::Ints;
   using Floats = typename A::Floats;
-  constexpr int kRows = 2 * A::kLanes, kSteps = kBlock / 4 / F::kParts, kHalves = F::kHasMins ? 2 : 1;
+  constexpr int kRows = Vectors * A::kLanes, kSteps = kBlock / 4 / F::kParts, kHalves = F::kHasMins ? 2 : 1;
   constexpr int kMiddle = middle_code<A>(F::kLow + F::kHigh, F::kHasMins, F::kHasTable);
   constexpr int kSubBytes = F::kParts == 2 || F::kHasMins ? 2 : 1;
   constexpr bool kWidens = A::kSumsInHalves && !F::kHasTable;
@@ -79,7 +80,7 @@ __attribute__((noinline)) void multiply_blocks(const Tile& tile) {
   const __m128i low_half_twice = _mm_setr_epi8(0, 1, 0, 1, 4, 5, 4, 5, 8, 9, 8, 9, 12, 13, 12, 13);
   const auto to_floats = [](Ints whole) { return __builtin_convertvector(whole, Floats); };
   const Matrix& matrix = tile.matrix;
-  const int64_t panel = tile.first_row / kPanel, count = matrix.blocks();
+  const int64_t panel = tile.first_row / kPanel + first, count = matrix.blocks();
   const int64_t word_bytes = kPanel * matrix.row_bytes(tile.type);
   const int64_t scale_bytes = kPanel * matrix.groups() * kHalves * 2, sub_bytes = kPanel * count * kSubBytes;
   // A tile's second vector of rows is the next panel, or the other half of this one.
@@ -94,8 +95,10 @@ __attribute__((noinline)) void multiply_blocks(const Tile& tile) {
   const int8_t* subs = has_subs ? matrix.sub_scales + panel * sub_bytes : nullptr;
   const char* scales_ahead = group_scales + kRows / kPanel * scale_bytes;
   const int8_t* subs_ahead = has_subs ? subs + kRows / kPanel * sub_bytes : nullptr;
-  const char* ahead = tile.ahead;
-  const int lines = tile.lines;
+  constexpr int kLines = kRows * (F::kLow + F::kHigh) * 4 / kLine;  // Those that a block reads.
+  // Two planes are read side by side, so the whole of the next panel is fetched in its own order.
+  const char* ahead = Vectors == 1 ? low + (F::kHigh ? word_bytes : kNear) : tile.ahead;
+  const int lines = Vectors == 1 ? kLines : tile.lines;
   const bool once = tile.is_read_once;
   const __m128i table = _mm_add_epi8(load<__m128i>(matrix.kind.table), _mm_set1_epi8(char(kMiddle)));
   auto* blocks = reinterpret_cast<const RoundedBlock*>(tile.blocks);
@@ -108,13 +111,13 @@ __attribute__((noinline)) void multiply_blocks(const Tile& tile) {
 
   for (; blocks < end; group_scales += kHalves * kPanel * 2) {
     Floats of_group[2][kHalves];  // The scale, and the min.
-    UNROLLED for (int v = 0; v < 2; ++v) UNROLLED for (int half = 0; half < kHalves; ++half) {
+    UNROLLED for (int v = 0; v < Vectors; ++v) UNROLLED for (int half = 0; half < kHalves; ++half) {
       of_group[v][half] = A::floats(group_scales + v * second_scales + half * kPanel * 2, Float::float16);
     }
     UNROLLED for (int at = 0; at < kRows * kHalves * 2; at += kLine) _mm_prefetch(scales_ahead + at, _MM_HINT_T1);
     scales_ahead += kRows * kHalves * 2;
     for (int64_t left = matrix.group / kBlock; left && blocks < end; --left, blocks += Tokens) {
-      fetch<kRows * (F::kLow + F::kHigh) * 4 / kLine>(ahead, lines, once);
+      fetch<kLines>(ahead, lines, once);
       Ints first_parts[Tokens][2];
       UNROLLED for (int part = 0; part < F::kParts; ++part) {
         Ints sums[Tokens][2];
@@ -123,19 +126,19 @@ __attribute__((noinline)) void multiply_blocks(const Tile& tile) {
         }
         UNROLLED for (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
           Ints codes[2];
-          UNROLLED for (int v = 0; v < 2; ++v) {
+          UNROLLED for (int v = 0; v < Vectors; ++v) {
             codes[v] = field<Ints, F::kLow, 0>(low + v * second_words, step);
             if constexpr (F::kHigh) codes[v] |= field<Ints, F::kHigh, F::kLow>(high + v * second_words, step);
             if (F::kHasTable) codes[v] = A::look_up(table, codes[v]);
           }
           UNROLLED for (int t = 0; t < Tokens; ++t) {
             const Ints inputs = Ints{} + blocks[t].values[step];
-            UNROLLED for (int v = 0; v < 2; ++v) A::template add<typename F::Width>(sums[t][v], codes[v], inputs);
+            UNROLLED for (int v = 0; v < Vectors; ++v) A::template add<typename F::Width>(sums[t][v], codes[v], inputs);
           }
         }
         Floats scales[2], offsets[2];
         Ints widening[2];  // What each 16-bit half of a sum is multiplied by.
-        UNROLLED for (int v = 0; v < 2; ++v) {
+        UNROLLED for (int v = 0; v < Vectors; ++v) {
           Floats scale = of_group[v][0], min = of_group[v][kHalves - 1];
           widening[v] = Ints{} + 0x00010001;
           if (has_subs) {
@@ -151,7 +154,7 @@ __attribute__((noinline)) void multiply_blocks(const Tile& tile) {
         }
         UNROLLED for (int t = 0; t < Tokens; ++t) {
           const Floats input_scale = A::all(blocks[t].scale), input_sum = A::all(blocks[t].sum[part]);
-          UNROLLED for (int v = 0; v < 2; ++v) {
+          UNROLLED for (int v = 0; v < Vectors; ++v) {
             Ints sum = kWidens ? A::pairs_dot(sums[t][v], widening[v]) : sums[t][v];
             if (kJoinsParts && part == 0) {
               first_parts[t][v] = sum;
@@ -173,8 +176,8 @@ __attribute__((noinline)) void multiply_blocks(const Tile& tile) {
       }
     }
   }
-  UNROLLED for (int t = 0; kIsSmall && t < Tokens; ++t) UNROLLED for (int v = 0; v < 2; ++v) {
-    store(tile.totals + (2 * t + v) * A::kLanes, totals[t][v]);
+  UNROLLED for (int t = 0; kIsSmall && t < Tokens; ++t) UNROLLED for (int v = 0; v < Vectors; ++v) {
+    store(tile.totals + (2 * t + first + v) * A::kLanes, totals[t][v]);
   }
 }
 
@@ -183,7 +186,11 @@ void blocks_for_tokens(const Tile& tile) {
   if constexpr (Tokens > 1) {
     if (tile.tokens < Tokens) return blocks_for_tokens<A, F, Tokens - 1>(tile);
   }
-  multiply_blocks<A, F, Tokens>(tile);
+  if constexpr (kReadsPanelsInTurn<A, Tokens>) {
+    for (int first : {0, 1}) multiply_blocks<A, F, 1, 1>(tile, first);
+  } else {
+    multiply_blocks<A, F, Tokens>(tile);
+  }
 }
 
 // Types that differ only in having sub-scales, such as Q4_1 and Q4_K, share their code.

@@ -11,9 +11,7 @@
 namespace anycard {
 namespace {
 
-// How far ahead of one token its weights are fetched, in bytes. Of 2, 4 and 8 KiB, this was best on Zen 5.
-constexpr int kNear = 4096;
-constexpr int kNearGroups = 16;  // The same for its scales and zero points.
+constexpr int kNearGroups = 16;  // How far ahead of one token its scales and zero points are fetched.
 
 // Computes `Vectors` of the tile's two vectors of rows, from number `first` on.
 template <class A, class F, int Tokens, int Vectors = 2>
@@ -107,8 +105,7 @@ void choose_tokens(const Tile& tile) {
   if constexpr (Tokens > 1) {
     if (tile.tokens < Tokens) return choose_tokens<A, F, Tokens - 1>(tile);
   }
-  if constexpr (Tokens == 1 && A::kLanes == kPanel) {
-    // One token only waits for memory, which gives a sixth more when the panels are read in turn.
+  if constexpr (kReadsPanelsInTurn<A, Tokens>) {
     for (int first : {0, 1}) multiply_packed<A, F, 1, 1>(tile, first);
   } else {
     multiply_packed<A, F, Tokens>(tile);

@@ -140,6 +140,12 @@ INLINE typename Width::Floats exponential(typename Width::Floats x) {
   return series * Floats(typename Width::Words(anchored) << 23);
 }
 
+// One token only waits for memory, which gives a sixth more when a tile's panels are read in turn.
+template <class Width, int Tokens>
+constexpr bool kReadsPanelsInTurn = Tokens == 1 && Width::kLanes == kPanel;
+// How far ahead they are then fetched, in bytes. Of 2, 4 and 8 KiB, this was best on Zen 5.
+constexpr int kNear = 4096;
+
 // Into the second-level cache: the first has too few buffers to keep memory busy.
 // Lines that are read `once` leave the caches first, so the interpreter's own stay there.
 template <int Usual = 0>
