@@ -57,10 +57,13 @@ def test_a_model_is_pulled_listed_chatted_with_watched_removed_and_pruned(env, t
         assert "Paris" in chat.send("What is the capital of France?", LOAD_S)
         assert "Paris" in chat.send("Which city did you just name?")
 
-        with Terminal([*ANYCARD, "top"], env, columns=140, rows=24) as top:
+        with Terminal([*ANYCARD, "top", "--interval=0.5"], env, columns=140, rows=24) as top:
             top.until(lambda text: re.search(rf"{MODEL} +loaded +\d+(\.\d)?[MG]iB", text))
-            chat.type(f"Count from 1 to 1000, with commas between the numbers.{ENTER}")
-            chat.until("1, 2")
+            # The answer must last for several of top's readings. This one has over 1,500 tokens.
+            chat.type(
+                f"Write a very long story that begins with the words: Once upon a time{ENTER}"
+            )
+            chat.until("Once upon a time,")
             top.until(lambda text: re.search(r"% +[1-9]\d*\.\d +\d+ +1 +0", text))
             chat.type(CTRL_C)
             chat.ready()
