@@ -60,8 +60,7 @@ def load(folder, case, rank=0, stage=0, hollow=None, **options):
             config.device_config.device = torch.device("meta")
             with hollow_files(hollow):
                 model = get_model(vllm_config=config)
-        if options.get("host_experts"):
-            split_layers.connect(model, config)
+        split_layers.connect(model, config)
     return model, config
 
 

@@ -18,6 +18,8 @@ def connect(model, config):
 
     from anycard_engine.lowering.experts.host import start
 
+    if not config.offload_config.host_experts:
+        return
     with (
         set_current_vllm_config(config),
         mock.patch.object(torch_utils, "PIN_MEMORY", False),

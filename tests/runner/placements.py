@@ -36,8 +36,8 @@ class Placement:
 TOLERANCE = 0.05
 
 
-def _run(card, name, case, kernels=(), options=None, tolerance=TOLERANCE, **more):
-    return Run(card, name, case, set(kernels), options or {}, tolerance=tolerance, **more)
+def _run(card, name, case, kernels=(), options=None):
+    return Run(card, name, case, set(kernels), options or {}, tolerance=TOLERANCE)
 
 
 HYBRID = Case(CT, "hybrid moe")  # Qwen3.6's architecture, with its shared expert.
@@ -70,9 +70,7 @@ FEATURES = [
     Placement(
         _run("gfx1101", "moe", runs.AWQ_MOE, ["fused_moe_kernel_gptq_awq"], runs.ON_TRITON), 2
     ),
-    Placement(
-        _run("gfx1201", "gpt-oss", Case("gpt-oss", "gpt_oss"), (), _GPT_OSS, tolerance=0.1), 2
-    ),
+    Placement(_run("gfx1201", "gpt-oss", Case("gpt-oss", "gpt_oss"), (), _GPT_OSS), 2),
     Placement(_run("sm_86", "MLA", Case("gptq", "mla"), [runs.MARLIN_EXPERTS]), 2),
     Placement(_run("sm_86", "drafting", Case(CT, "hybrid moe with MTP"), (), runs.MTP), 2),
     Placement(_TWO_RANKS, 2, graphs=True),

@@ -6,6 +6,7 @@ from anycard.check import images
 from anycard.check.settings import Settings, this_host_bytes
 from anycard.checkpoint.config import Config
 from anycard.hardware import catalog
+from anycard.plan import host_experts
 
 GIB = 1 << 30
 DEFAULT_UTILIZATION = 0.92
@@ -26,7 +27,6 @@ CPU_PROCESS = 3 * GIB // 2
 FEW_GRAPHS = GIB // 8
 COLLECTIVES = 3 * GIB // 16
 LARGEST_GRAPH = 512
-LARGEST_SPLIT_GRAPH = 64  # With experts in the host's RAM.
 # A step holds logits in 16 bits, in 32, and one more copy for sampling.
 LOGIT_BYTES = 10
 VERIFIED_CHUNK = GIB  # Drafted tokens' logits are widened to 32 bits in chunks of this size.
@@ -106,7 +106,7 @@ def _graphs(settings: Settings) -> int:
     decoded = settings.batch_requests * (1 + settings.draft_tokens)
     largest = min(2 * decoded, settings.batch_tokens, LARGEST_GRAPH)
     if settings.host_experts:
-        largest = min(largest, LARGEST_SPLIT_GRAPH)
+        largest = min(largest, host_experts.MOST_TOKENS_IN_A_GRAPH)
     size = FEW_GRAPHS + (GRAPHS - FEW_GRAPHS) * largest // LARGEST_GRAPH
     return 2 * size if settings.is_on("enable-lora") else size  # With adapters, and without.
 

@@ -21,6 +21,8 @@ STREAM_OPTION = "stream-experts-from"
 # tokens for each expert.
 STREAMED_TOKENS_PER_EXPERT = 16
 STAGING_BUFFERS = 2  # The card computes from one while the next layer arrives in the other.
+# In a longer step the CPU's work dwarfs the launches that a graph would save.
+MOST_TOKENS_IN_A_GRAPH = 64
 
 
 def count(asked: int, own: int, total: int) -> int:

@@ -182,6 +182,11 @@ class Experts(_Table):
         return out
 
 
+def gate_up_and_down(experts: Sequence[Sequence[Matrix]]) -> tuple[Experts, Experts]:
+    """Each expert's last matrix is its down, and those before it share the layer's input."""
+    return Experts([one[:-1] for one in experts]), Experts([one[-1:] for one in experts])
+
+
 def mixture(gate_up: Experts, down: Experts, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
     """A whole layer of SwiGLU experts: each token's weighted sum over those that `ids` names."""
     tables, inner = (gate_up._table, down._table), gate_up._outputs // 2

@@ -27,7 +27,7 @@ from anycard.serve import devices
 from anycard.serve.router.machine import Machine
 from anycard.serve.router.offer import Model
 from anycard.serve.supervisor import ending
-from anycard.serve.up import drafting, parsers, sizing, tasks
+from anycard.serve.up import drafting, host_ram, parsers, sizing, tasks
 from anycard.serve.up.sizing import CACHE, CONTEXT, Args, Sized
 
 ROUTED = "ANYCARD_ROUTED"  # Set for the router's engines, which then have these two routes.
@@ -197,7 +197,6 @@ def _layouts(
     can_sleep &= taken + ASLEEP_BYTES <= total and args.get("enable-sleep-mode") is not False
     # Asleep, a split model would hold the whole of its weights in RAM.
     can_sleep &= not whole.verdict.is_split
-    host = whole.verdict.host_memory if whole.verdict.is_split else None
     # With vLLM's default of 0, a stop would kill the worker before it could release its card.
     args["shutdown-timeout"] = str(ending.GRACE_S // 2)
     for chosen in islice(combinations(places, whole.count), MOST_PLACES):
@@ -209,7 +208,7 @@ def _layouts(
             context=context,
             weights_bytes=sum(one.weights for one in spent),
             can_sleep=can_sleep,
-            host_bytes=host.needed - SYSTEM_RESERVE if host else 0,
+            host_bytes=max(host_ram.needed(whole.verdict) - SYSTEM_RESERVE, 0),
         )
 
 

@@ -42,11 +42,7 @@ class LoopedExperts(GeneralExperts):
             for expert in range(len(self.local))
         ]
         if all(matrices):
-            experts = list(filter(None, matrices))
-            self._packed = (
-                packed.Experts([expert[:-1] for expert in experts]),
-                packed.Experts([expert[-1:] for expert in experts]),
-            )
+            self._packed = packed.gate_up_and_down(list(filter(None, matrices)))
 
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **others: Any

@@ -64,7 +64,7 @@ class Exchange:
         self.host = Side.allocate(tokens, hidden, routed, dtype, torch.device("cpu"))
         self._sent = torch.get_device_module(device).Event()
         self._threads = threads
-        # Slicing ten tensors in each layer would take a tenth of a decoding step.
+        # These are kept, since each layer of each step would otherwise slice ten tensors.
         self._slices: dict[int, tuple[Side, Side]] = {}
 
     def send(self, x: Tensor, weights: Tensor, ids: Tensor) -> None:

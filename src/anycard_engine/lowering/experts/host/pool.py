@@ -63,8 +63,7 @@ class HostExperts(ExpertsInStacks):
         experts = [
             [self._matrix(expert, role) for role in self._roles] for expert in sorted(self.local)
         ]
-        self._gate_up = packed.Experts([matrices[:-1] for matrices in experts])
-        self._down = packed.Experts([matrices[-1:] for matrices in experts])
+        self._gate_up, self._down = packed.gate_up_and_down(experts)
         self._is_one_call = self.is_plain_swiglu(self.layer)
 
     def _matrix(self, expert: int, role: Role) -> packed.Matrix:

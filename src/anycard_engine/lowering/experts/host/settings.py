@@ -14,8 +14,6 @@ from anycard.plan import host_experts
 from anycard_engine.kernels import vllm_settings
 
 THREADS_VARIABLE = "ANYCARD_HOST_THREADS"
-# In a longer step the CPU's work dwarfs the launches that a graph would save.
-MOST_TOKENS_IN_A_GRAPH = 64
 DROP = "Drop --host-experts"
 
 
@@ -40,7 +38,7 @@ def configure(vllm_config: Any) -> None:
         graphs.max_prefill_cudagraph_capture_tokens,
     )
     if all(sizes is None for sizes in given_sizes):
-        most = MOST_TOKENS_IN_A_GRAPH
+        most = host_experts.MOST_TOKENS_IN_A_GRAPH
         if streamed := vllm_config.offload_config.stream_experts_from:
             most = min(most, streamed - 1)
         graphs.max_prefill_cudagraph_capture_tokens = most

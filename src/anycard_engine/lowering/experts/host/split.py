@@ -100,7 +100,7 @@ class SplitExperts(ExpertLoader, FusedMoEMethodBase):  # type: ignore[misc]
         shared_experts_input: Tensor | None = None,
     ) -> Tensor:
         # The card's kernel may have had `x` padded, and may overwrite it. So the host's turn is first.
-        request = self._unpadded(x), topk_weights, layer.host_expert_map[topk_ids]
+        request = self.request_for(layer, x, topk_weights, topk_ids)
         answer = None
         if self.streamer and len(x) >= self.streams_from:
             answer = self.streamer.compute(self.host, *request)
@@ -115,6 +115,12 @@ class SplitExperts(ExpertLoader, FusedMoEMethodBase):  # type: ignore[misc]
             return answer.clone()
         self._unpadded(out).add_(answer)
         return out
+
+    def request_for(
+        self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """A step's inputs as the host's experts take them, whether or not they are streamed."""
+        return self._unpadded(x), weights, layer.host_expert_map[ids]
 
     def _unpadded(self, states: Tensor) -> Tensor:
         return states if states.shape[1] == self.hidden else states[:, : self.hidden]

@@ -16,22 +16,17 @@ from anycard_engine.lowering.experts.host.streaming import Streamer
 logger = init_logger("vllm.anycard")
 
 
-def require_split_layers(model: nn.Module, vllm_config: Any) -> None:
-    """A pipeline stage may have no experts, so it is not asked for any."""
-    is_whole = vllm_config.parallel_config.pipeline_parallel_size == 1
-    if vllm_config.offload_config.host_experts and is_whole and not split.layers_of(model):
-        raise AnycardError(
-            "--host-experts was given, and the CPU cannot compute any of this checkpoint's experts",
-            "Use a release whose experts are quantized in groups of 32 or more, or drop the option.",
-        )
-
-
 def connect(model: nn.Module, vllm_config: Any) -> None:
     """Our patch calls this inside the weights' memory pool, so that sleep frees the buffers too."""
-    with refusal.reported():
-        require_split_layers(model, vllm_config)
-        threads = settings.threads(vllm_config.parallel_config.local_world_size)
     methods = [layer.quant_method for layer in split.layers_of(model)]
+    with refusal.reported():
+        # A pipeline stage may have no experts, so it is not asked for any.
+        if not methods and vllm_config.parallel_config.pipeline_parallel_size == 1:
+            raise AnycardError(
+                "--host-experts was given, and the CPU cannot compute any of this checkpoint's experts",
+                "Use a release whose experts are quantized in groups of 32 or more, or drop the option.",
+            )
+        threads = settings.threads(vllm_config.parallel_config.local_world_size)
     if not methods:
         return
     first = methods[0]

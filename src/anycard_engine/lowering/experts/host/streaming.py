@@ -75,7 +75,7 @@ class Streamer:
         if self._fetched is not pool:
             self._fetch(pool)
         # The host waits, and not just the stream. If a copy is staged through another buffer, as
-        # torch does on Arc, a host that ran ahead would hold such a buffer for every layer.
+        # torch may on Arc, a host that ran ahead would hold such a buffer for every layer.
         with gpu_sync_allowed():
             self._arrived.synchronize()
         on_card = self._on_card[pool]

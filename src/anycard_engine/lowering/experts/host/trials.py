@@ -63,8 +63,7 @@ def _require_streaming_agrees(layers: Sequence[Any], random: torch.Generator) ->
     """The two ways share no arithmetic, so each is a check of the other."""
     for layer in layers:
         method = layer.quant_method
-        x, weights, ids = _inputs(layer, STREAMED_TOKENS, random)
-        request = x[:, : method.hidden], weights, layer.host_expert_map[ids]
+        request = method.request_for(layer, *_inputs(layer, STREAMED_TOKENS, random))
         on_cpu = method.host.compute(*(tensor.cpu() for tensor in request))
         error = _error(method.streamer.compute(method.host, *request), on_cpu)
         if error > TOLERANCE:
