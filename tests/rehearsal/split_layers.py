@@ -13,13 +13,14 @@ def is_split(layer):
 
 def connect(model, config):
     """As vLLM's worker does after a load. There is no driver to pin memory, or to make streams."""
+    # Stock vLLM is rehearsed too, and it has neither this option nor the plugin.
+    if not getattr(config.offload_config, "host_experts", 0):
+        return
     from vllm.config import set_current_vllm_config
     from vllm.utils import torch_utils
 
     from anycard_engine.lowering.experts.host import start
 
-    if not config.offload_config.host_experts:
-        return
     with (
         set_current_vllm_config(config),
         mock.patch.object(torch_utils, "PIN_MEMORY", False),

@@ -101,6 +101,11 @@ class Verdict:
         return bool(self.host_memory and self.host_memory.experts)
 
     @property
+    def ram_for_split(self) -> int:
+        """The bytes that the host needs, with its reserves. It is 0 for a model that is not split."""
+        return self.host_memory.needed if self.host_memory and self.is_split else 0
+
+    @property
     def lacks_ram(self) -> bool:
         return any(isinstance(finding, ShortOfRam) for finding in self.findings)
 

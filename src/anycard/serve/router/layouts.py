@@ -27,7 +27,7 @@ from anycard.serve import devices
 from anycard.serve.router.machine import Machine
 from anycard.serve.router.offer import Model
 from anycard.serve.supervisor import ending
-from anycard.serve.up import drafting, host_ram, parsers, sizing, tasks
+from anycard.serve.up import drafting, parsers, sizing, tasks
 from anycard.serve.up.sizing import CACHE, CONTEXT, Args, Sized
 
 ROUTED = "ANYCARD_ROUTED"  # Set for the router's engines, which then have these two routes.
@@ -208,7 +208,7 @@ def _layouts(
             context=context,
             weights_bytes=sum(one.weights for one in spent),
             can_sleep=can_sleep,
-            host_bytes=max(host_ram.needed(whole.verdict) - SYSTEM_RESERVE, 0),
+            host_bytes=max(whole.verdict.ram_for_split - SYSTEM_RESERVE, 0),
         )
 
 

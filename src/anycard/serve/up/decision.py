@@ -100,7 +100,7 @@ def decide(
         asked=request.digest(profile, platform),
         folder=str(records.folder(name)),
         tasks=tasks.promised(found, args),
-        host_bytes=host_ram.needed(sized.verdict),
+        host_bytes=sized.verdict.ram_for_split,
     )
     env = profile.env | collectives.environment(platform, len(used), {**os.environ, **profile.env})
     chosen = replace(profile, model=found.name, revision=found.revision, args=args, env=env)

@@ -22,10 +22,6 @@ def available(given: int | None, engine: ContainerRuntime | None, others: Sequen
     return max(total - held, 1)
 
 
-def needed(verdict: Verdict) -> int:
-    return verdict.host_memory.needed if verdict.host_memory and verdict.is_split else 0
-
-
 def findings(
     verdict: Verdict, engine: ContainerRuntime | None, others: Sequence[Record], root: Path
 ) -> Iterator[Finding]:
