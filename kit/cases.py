@@ -20,6 +20,7 @@ PLAN_ROW = re.compile(r"\b\d+ x \w.*")
 LOG_LINES = {
     "compiled": r"torch\.compile .*took",
     "graphs": "Graph capturing finished",
+    "sleep": "It took .* to wake up",
     "streaming": "they are streamed to the card",
     "fresh replay": "a replayed graph gets fresh results",
     "stale replay": "gives other results when it is replayed",
@@ -32,6 +33,8 @@ class Case:
     model: str
     kernel: str
     layout: dict[str, Any] = field(default_factory=dict)
+    # Pairs of a pattern for modules' names, and the format or GGUF type that those have instead.
+    overrides: list[list[str]] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)
     dtype: str = "bfloat16"
     flags: list[str] = field(default_factory=list)
@@ -50,7 +53,17 @@ class Case:
         return self.flags if self.alone else [*SHARING, *self.flags]
 
     @property
+    def has_adapter(self) -> bool:
+        return "--enable-lora" in self.flags
+
+    @property
+    def sleeps(self) -> bool:
+        """Its output is then judged after it has slept and woken."""
+        return "--enable-sleep-mode" in self.flags
+
+    @property
     def variant(self) -> marlin.Variant:
+        """The one that it needs, if its `kernel` is Marlin for integers."""
         usual: dict[str, Any] = {"bits": 4, "symmetric": True, "group": 128} | self.layout
         return marlin.Variant(usual["bits"], usual["symmetric"], self.dtype, usual["group"])
 
@@ -88,10 +101,14 @@ def skipped_kernels(file: Path = CASES_FILE) -> list[str]:
 
 
 def marlin_for(tasks: Sequence[str]) -> dict[str, Collection[marlin.Variant]]:
-    """The Marlin variants for these tasks: all, for `verify`, `experts` or `compile` alone."""
+    """The Marlin variants for these tasks.
+
+    That is all of them for `verify`, `experts`, `compile` alone, and any case of FP8 or FP4.
+    """
     named = {f"{step}/{name}": case for step, own in load().items() for name, case in own.items()}
     chosen = [named[task] for task in tasks if task in named]
-    if "verify" in tasks or "experts" in tasks or not chosen:
+    has_floats = any(re.search("fp[48]|gpt-oss", case.format) for case in chosen)
+    if "verify" in tasks or "experts" in tasks or has_floats or not chosen:
         return dict.fromkeys((marlin.DENSE, marlin.EXPERTS), marlin.VARIANTS)
     return {
         marlin.DENSE: {case.variant for case in chosen},

@@ -9,14 +9,27 @@ from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
 from kit.cases import Case
+from runner import models as runner_models
 from support import checkpoints, generating, models, packers
+
+ADAPTER = "adapter"
 
 
 def with_reference(case: Case, folder: Path) -> tuple[Path, Path]:
-    """The checkpoint's folder, and the folder of its dequantized reference."""
-    with patch.dict(models.CONFIGS[case.model], case.sizes, dtype=case.dtype):
-        model, plain = generating.write(folder, _generated(case))
-        _add_tokenizer(model, models.CONFIGS[case.model])
+    """The checkpoint, and the folder of its dequantized reference.
+
+    With --enable-lora, an adapter is written to ADAPTER, and the reference has it merged in.
+    """
+    config = (models.CONFIGS | runner_models.HYBRIDS)[case.model]
+    with patch.dict(config, case.sizes, dtype=case.dtype):
+        config, stored, dense = runner_models.generate(_generated(case))
+        model = checkpoints.save(folder / "model", config, stored)
+        if case.has_adapter:
+            dense = runner_models.save_adapter(folder / ADAPTER, dense)
+        plain = generating.save_plain(folder / "plain", config, dense)
+        if files := list(model.glob("*.gguf")):
+            return files[0], plain
+        _add_tokenizer(model, config)
     return model, plain
 
 
@@ -41,7 +54,8 @@ def repeating(case: Case, folder: Path) -> Path:
 
 
 def _generated(case: Case) -> Any:
-    return checkpoints.Case(case.format, case.model, packers.Layout(**case.layout))
+    overrides = tuple(map(tuple, case.overrides))
+    return checkpoints.Case(case.format, case.model, packers.Layout(**case.layout), overrides)
 
 
 def _add_tokenizer(folder: Path, config: dict[str, Any]) -> None:

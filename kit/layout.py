@@ -15,11 +15,13 @@ from anycard.build import pins as product_pins
 from anycard.build import series
 from anycard.build.variables import DROPPED_ENV, SAFE_ENV
 from anycard.errors import AnycardError
-from kit import pins
+from kit import native, pins
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKED = ROOT / "build/kit"
 INDEX = "kit.json"
+COMPILED = "kit-compiled"
+RECIPE = ("native.py", "marlin.py", "no_cutlass.cpp")  # They say what is compiled, and how.
 # Patches that let stock and patched vLLM run on the borrowed machine's older torch, without the
 # kernels that cannot be built there.
 BRIDGE = ROOT / "kit/patches"
@@ -68,6 +70,25 @@ class Layout:
     @property
     def kernels(self) -> Path:
         return cache.entry("kit-kernels", self.names["csrc"], self.arch, metadata.version("torch"))
+
+    @property
+    def compiled_archive(self) -> Path:
+        """The compiled kernels. If the kit brings them, the borrowed machine need not compile."""
+        recipe = [(ROOT / "kit" / name).read_text(encoding="utf-8") for name in RECIPE]
+        return self.packed / f"{cache.entry(COMPILED, self.kernels.name, recipe).name}.tar.xz"
+
+    def pack_compiled(self) -> None:
+        for stale in self.packed.glob(f"{COMPILED}-*"):
+            stale.unlink()
+        staged = self.packed / f"{COMPILED}-partial"
+        with tarfile.open(staged, "w:xz", preset=2) as tar:
+            for library in native.LIBRARIES:
+                tar.add(self.kernels / library, library)
+        staged.replace(self.compiled_archive)
+
+    def unpack_compiled(self) -> Path:
+        folder = cache.root() / self.compiled_archive.name.removesuffix(".tar.xz")
+        return cache.ensure(folder, partial(_extract, self.compiled_archive))
 
     def unpack(self) -> None:
         for name in self.names:

@@ -16,6 +16,8 @@ from anycard.errors import AnycardError
 from kit import marlin
 
 NO_CUTLASS = Path(__file__).with_name("no_cutlass.cpp")
+# The machine that compiles may have no driver, so the allocator links to an empty one of this name.
+DRIVER = "libcuda.so.1"
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,19 @@ EXTENSIONS = (
                 "gelu_and_mul",
                 "gelu_tanh_and_mul",
                 "swigluoai_and_mul",
+                "silu_and_mul_with_clamp",
+                "masked_moe_activation",
+                "relu_squared",
+            ],
+            "mamba/gdn_prefill_conv.cu": ["gdn_prefill_conv"],
+            "quantization/w8a8/fp8/common.cu": [
+                "static_scaled_fp8_quant",
+                "dynamic_scaled_fp8_quant",
+                "dynamic_per_token_scaled_fp8_quant",
+            ],
+            "quantization/w8a8/fp8/per_token_group_quant.cu": ["per_token_group_fp8_quant"],
+            "quantization/fused_kernels/fused_silu_mul_block_quant.cu": [
+                "silu_and_mul_per_block_quant"
             ],
             "layernorm_kernels.cu": ["rms_norm", "fused_add_rms_norm"],
             "pos_encoding_kernels.cu": ["rotary_embedding", "rotary_embedding_out"],
@@ -74,10 +89,13 @@ EXTENSIONS = (
         {
             "moe/moe_align_sum_kernels.cu": ["moe_align_block_size", "moe_sum"],
             "moe/topk_softmax_kernels.cu": ["topk_softmax", "topk_sigmoid"],
+            "moe/moe_wna16.cu": ["moe_wna16_gemm"],
             "moe/marlin_moe_wna16/ops.cu": ["moe_wna16_marlin_gemm"],
         },
     ),
 )
+ALLOCATOR = "cumem_allocator"  # A Python module, which sleep mode needs.
+LIBRARIES = (*(extension.library for extension in EXTENSIONS), f"{ALLOCATOR}.abi3.so")
 # As in vLLM's CMakeLists.txt, which itself would download CUTLASS.
 COMMON_FLAGS = (
     *("-std=c++20", "-O3", "-DNDEBUG", "-DUSE_CUDA", "-DPy_LIMITED_API=3"),
@@ -85,7 +103,7 @@ COMMON_FLAGS = (
 )
 NVCC_FLAGS = (
     *("-DENABLE_FP8", "--expt-relaxed-constexpr", "-static-global-template-stub=false"),
-    "-Xcompiler=-fPIC",
+    *("--expt-extended-lambda", "-Xcompiler=-fPIC"),
 )
 REGISTRATION = re.compile(r'^ *\w+\.impl\(\s*"([\w.]+)",[^;]*;', re.MULTILINE)
 
@@ -98,7 +116,7 @@ def keep_only(bindings: str, operators: Collection[str]) -> str:
 def build(
     csrc: Path, folder: Path, arch: str, jobs: int, wanted: Mapping[str, Collection[marlin.Variant]]
 ) -> None:
-    """Leave both libraries in `folder`. Ninja resumes where an earlier call was stopped.
+    """Leave the LIBRARIES in `folder`. Ninja resumes where an earlier call was stopped.
 
     `wanted` has the variants of Marlin, for dense layers and for experts.
     """
@@ -129,15 +147,19 @@ def build(
             if source.suffix != ".h":
                 objects.append(f"{extension.name}/{source.stem}.o")
                 lines.append(f"build {objects[-1]}: {source.suffix[1:]} {_escaped(source)}")
-                lines.append(f"  includes = {_words([f'-I{path}' for path in includes])}")
+                lines.append(f"  options = {_words([f'-I{path}' for path in includes])}")
         lines.append(f"build {extension.library}: link {' '.join(objects)}")
+    lines.append(f"build {DRIVER}: driver")
+    lines.append(f"build {ALLOCATOR}.o: cpp {_escaped(csrc / ALLOCATOR)}.cpp")
+    lines.append("  options = -UPy_LIMITED_API")  # It calls functions that are newer than that API.
+    lines.append(f"build {ALLOCATOR}.abi3.so: link_to_driver {ALLOCATOR}.o {DRIVER}")
     _write_if_changed(folder / "build.ninja", "\n".join(lines) + "\n")
     if subprocess.run([ninja, "-C", folder, f"-j{jobs}", "-k0"], check=False).returncode:
         raise AnycardError("the kernels do not compile", "The compiler's reason is in the log.")
 
 
 def load(folder: Path) -> list[str]:
-    """Load both libraries with every symbol resolved, and list the operators that have a kernel."""
+    """Load both extensions with every symbol resolved, and list the operators that have a kernel."""
     import torch
 
     before = set(torch._C._dispatch_get_all_op_names())
@@ -167,12 +189,14 @@ def _rules(csrc: Path, arch: str) -> list[str]:
         *(f"-L{torch / 'lib'}", "-ltorch_cpu", "-ltorch_cuda"),
         *(f"-L{cuda / 'lib'}", "-l:libcudart.so.13"),
     ]
-    compile_one = "$includes -MD -MF $out.d -c $in -o $out"
+    compile_one = "$options -MD -MF $out.d -c $in -o $out"
     compile_one += "\n  depfile = $out.d\n  deps = gcc\n  description = $out"
     return [
         f"rule cu\n  command = {_words([*device, target])} {compile_one}",
         f"rule cpp\n  command = {_words(device)} {compile_one}",
         f"rule link\n  command = g++ -shared $in {_words(libraries)} -o $out",
+        "rule driver\n  command = g++ -shared -x c /dev/null -Wl,-soname,$out -o $out",
+        "rule link_to_driver\n  command = g++ -shared -Wl,--no-as-needed $in -o $out",
     ]
 
 

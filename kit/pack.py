@@ -29,6 +29,7 @@ def pack(folder: Path = layout.PACKED) -> int:
         for part, make in makers.items()
     }
     total = sum((entry / ARCHIVE).stat().st_size for entry in archives.values())
+    total += sum(archive.stat().st_size for archive in folder.glob(f"{layout.COMPILED}-*"))
     total += checkout_bytes(layout.ROOT)
     require_fit(total)
     folder.mkdir(parents=True, exist_ok=True)

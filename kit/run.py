@@ -15,13 +15,13 @@ from anycard import cache
 from anycard.errors import AnycardError, suggest
 from anycard.process import run, say
 from kit import cases, layout, pins, steps, tasks
+from kit.steps import PREPARATION
 
-PREPARATION = ("unpack", "compile")  # They take seconds once done, so every call checks them.
 NO_COMPILING = {"unpack", "kernels", "bandwidth"}  # These call none of vLLM's CUDA kernels.
-SERVERS_AT_ONCE = 8
+MOST_AT_ONCE = 14  # A task mostly keeps one core busy, and a server takes 2 GiB of the card.
 PASSED, FAILED, UNFINISHED = 0, 1, 3
 # A change in any of these folders invalidates the earlier results.
-TESTED = ("kit", "src", "configs", "benchmarks", "tests/kernels", "tests/support")
+TESTED = ("kit", "src", "configs", "benchmarks", "tests/kernels", "tests/runner", "tests/support")
 CARD_PROBE = """\
 import torch
 print("\\n%s\\nsm_%d%d" % (torch.cuda.get_device_name(), *torch.cuda.get_device_capability()))
@@ -83,7 +83,7 @@ def main(argv: Sequence[str]) -> int:
     limits = laid_out.environment(), 60 * args.task_minutes, deadline
     for batch in batches(chosen):
         waiting = [every[name] for name in batch if every[name].outcome()["status"] == "unfinished"]
-        with ThreadPoolExecutor(min(SERVERS_AT_ONCE, (args.jobs + 1) // 2)) as pool:
+        with ThreadPoolExecutor(min(MOST_AT_ONCE, max(args.jobs - 1, 1))) as pool:
             running = {pool.submit(task.run, *limits): task for task in waiting}
             for ended in as_completed(running):
                 ended.result()
@@ -130,12 +130,14 @@ def choose(asked: Sequence[str], names: Sequence[str]) -> list[str]:
 
 
 def batches(chosen: Sequence[str]) -> list[list[str]]:
-    """The tasks of one batch may run at once. Only servers that share the card do."""
-    sharing = [f"serve/{name}" for name, case in cases.load()["serve"].items() if not case.alone]
-    grouped: dict[str, list[str]] = {}
-    for name in chosen:
-        grouped.setdefault("sharing" if name in sharing else name, []).append(name)
-    return list(grouped.values())
+    """The tasks of one batch may run at once. Those that time nothing share the card."""
+    servers = [f"serve/{name}" for name, case in cases.load()["serve"].items() if not case.alone]
+    # The longest go first, so that no core is idle at the end.
+    sharing = ["verify", *(f"kernels/{name}" for name in steps.KERNEL_TESTS), *servers]
+    shared = [name for name in sharing if name in chosen]
+    first = [[name] for name in chosen if name in PREPARATION]
+    last = [[name] for name in chosen if name not in (*PREPARATION, *shared)]
+    return [batch for batch in (*first, shared, *last) if batch]
 
 
 def summary(task: tasks.Task) -> str:

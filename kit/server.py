@@ -24,22 +24,39 @@ class Server:
 
     def complete(self, prompts: Sequence[Sequence[int]], **options: object) -> list[Any]:
         body: dict[str, Any] = {"prompt": prompts, "temperature": 0, "ignore_eos": True, **options}
+        choices = self._post("/v1/completions", body).json()["choices"]
+        return sorted(choices, key=lambda choice: choice["index"])
+
+    def generate(
+        self,
+        prompts: Sequence[Mapping[str, Any]],
+        sampling: Any,
+        model: str | None = None,
+        **_: object,
+    ) -> Any:
+        """What `vllm.LLM.generate` gives, so that the test suite's judge can read a server.
+
+        The prompts are sent together and then one by one, since a lone token has its own kernels.
+        """
+        together = [prompt["prompt_token_ids"] for prompt in prompts]
+        options = {"logprobs": 0, "prompt_logprobs": 0, "return_token_ids": True, "model": model}
+        return [
+            as_request_output(choice)
+            for batch in (together, *([prompt] for prompt in together))
+            for choice in self.complete(batch, max_tokens=sampling.max_tokens, **options)
+        ]
+
+    def sleep_and_wake(self) -> None:
+        """As the router does it: the weights go to the host's RAM, and come back."""
+        self._post("/sleep?level=1")
+        self._post("/wake_up")
+
+    def _post(self, route: str, body: Mapping[str, Any] | None = None) -> Any:
         with http_client.direct(timeout_s=REQUEST_TIMEOUT_S) as http:
-            reply = http.post(f"{self.url}/v1/completions", json=body)
+            reply = http.post(f"{self.url}{route}", json=body)
         if not reply.is_success:
             raise AnycardError(f"the server answered {reply.text[:300]}", f"See {self.log.name}.")
-        return sorted(reply.json()["choices"], key=lambda choice: choice["index"])
-
-    def generate(self, prompts: Sequence[Mapping[str, Any]], sampling: Any, **_: object) -> Any:
-        """What `vllm.LLM.generate` gives, so that the test suite's judge can read a server."""
-        choices = self.complete(
-            [prompt["prompt_token_ids"] for prompt in prompts],
-            max_tokens=sampling.max_tokens,
-            logprobs=0,
-            prompt_logprobs=0,
-            return_token_ids=True,
-        )
-        return [as_request_output(choice) for choice in choices]
+        return reply
 
 
 def as_request_output(choice: Mapping[str, Any]) -> SimpleNamespace:
@@ -63,5 +80,7 @@ def serving(
     port = servers.free_port()
     address = ["--host=127.0.0.1", f"--port={port}"]
     command = [sys.executable, "-m", MODULES[engine], "serve", model, *address, *flags]
-    with servers.serving(command, port, log, env=layout.environment(engine)) as url:
+    # vLLM has its routes for sleep only in this mode.
+    env = layout.environment(engine) | {"VLLM_SERVER_DEV_MODE": "1"}
+    with servers.serving(command, port, log, env=env) as url:
         yield Server(url, log)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from kit.server import Server
 
 Result = dict[str, Any]
+PREPARATION = ("unpack", "compile")  # They take seconds once done, so every call checks them.
 ROUNDS = 5
 PROMPT_VOCABULARY = 500  # Every generated model has at least this many tokens.
 # The files of tests/kernels that run on the card. Each is a task, so that each fits the time limit.
@@ -45,10 +46,15 @@ def unpack(task: Task) -> Result:
 
 def compile_kernels(task: Task) -> Result:
     built, wanted = task.layout.kernels, cases.marlin_for(task.chosen)
-    native.build(task.layout.part("csrc"), built, task.layout.arch, task.jobs, wanted)
+    if task.layout.compiled_archive.is_file():
+        built = task.layout.unpack_compiled()
+    else:
+        native.build(task.layout.part("csrc"), built, task.layout.arch, task.jobs, wanted)
+        if set(task.chosen) == set(PREPARATION):  # Then it was run for another machine's sake.
+            task.layout.pack_compiled()
     for engine in get_args(layout.Engine):
-        for extension in native.EXTENSIONS:
-            _link(built / extension.library, task.layout.part("vllm") / engine / "vllm")
+        for library in native.LIBRARIES:
+            _link(built / library, task.layout.part("vllm") / engine / "vllm")
     torch = cpu_kernels.InstalledTorch.of(sys.executable)
     ours = cpu_kernels.build_against(torch, jobs=task.jobs) / cpu_kernels.LIBRARY
     _link(ours, task.layout.part("vllm") / "patched")
@@ -75,8 +81,13 @@ def serve(task: Task) -> Result:
     case, log = cases.load()["serve"][task.case], task.folder / "patched.log"
     with tempfile.TemporaryDirectory() as scratch:
         model, plain = checkpoint.with_reference(case, Path(scratch))
-        with server.serving(task.layout, "patched", model, case.arguments, log) as served:
-            error = generating.error(served, plain)
+        flags, adapter = case.arguments, checkpoint.ADAPTER if case.has_adapter else None
+        if adapter:
+            flags = [*flags, f"--lora-modules={adapter}={scratch}/{adapter}"]
+        with server.serving(task.layout, "patched", model, flags, log) as served:
+            if case.sleeps:
+                served.sleep_and_wake()
+            error = generating.error(served, plain, model=adapter)
     found = case.read_log(log.read_text(errors="replace"))
     figures = {"error_nats": round(error.quartile, 4), "worst_nats": round(error.worst, 4)}
     return {"ok": error.is_right() and not found["missing"], **figures, **found}
@@ -88,6 +99,8 @@ def verify(task: Task) -> Result:
     from anycard.build import installed
 
     installed.current = lambda **_: installed.Installed()
+    # It deletes the self-test's stored results, which the servers beside it are using.
+    os.environ["VLLM_CACHE_ROOT"] = str(task.folder / "cache")
     report = task.folder / "anycard-report.json"
     report.unlink(missing_ok=True)
     skips = [f"--skip={kernel}" for kernel in cases.skipped_kernels()]

@@ -3,15 +3,14 @@
 import torch
 import transformers
 
-from support import checkpoints
+from support import generating
 
 
 class Reference:
     def __init__(self, folder, config, dense, tolerance):
         # Rounding may turn a closer choice than these either way, differently on each kind of CPU.
         self._token_margin, self._router_margin = 2 * tolerance, tolerance
-        plain = {name: value for name, value in config.items() if name != "quantization_config"}
-        checkpoints.save(folder, plain, dense)
+        generating.save_plain(folder, config, dense)
         self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
         self._random = torch.Generator().manual_seed(0)
         self._router_logits = []

@@ -49,13 +49,16 @@ def error(llm, reference_folder, **request):
     return nats.Error.of(prefill, decode, has_experts=has_experts)
 
 
+def save_plain(folder, config, dense):
+    plain = {name: value for name, value in config.items() if name != "quantization_config"}
+    return checkpoints.save(folder, plain, dense)
+
+
 def write(folder, case):
     """The checkpoint's folder, and the folder of its plain twin."""
     config, stored, dense = checkpoints.generate(case)
-    plain = {name: value for name, value in config.items() if name != "quantization_config"}
-    return checkpoints.save(folder / "model", config, stored), checkpoints.save(
-        folder / "plain", plain, dense
-    )
+    model = checkpoints.save(folder / "model", config, stored)
+    return model, save_plain(folder / "plain", config, dense)
 
 
 def serve(folder, case, options=None):
