@@ -15,7 +15,7 @@ from kit import marlin
 CASES_FILE = Path(os.environ.get("KIT_CASES") or Path(__file__).with_name("cases.toml"))
 # These flags let several servers share a card, without turning off compilation or CUDA graphs.
 SHARING = ("--gpu-memory-utilization=0.1", "--kv-cache-memory-bytes=512M")
-PLAN_ROW = re.compile(r"\b\d+ x \w.*")
+PLAN_ROW = re.compile(r"(?:^|(?<=\] ))\d+ x \w.*", re.MULTILINE)
 # vLLM's "compiled" line has two wordings, with and without ahead-of-time compilation.
 LOG_LINES = {
     "compiled": r"torch\.compile .*took",
@@ -103,12 +103,13 @@ def skipped_kernels(file: Path = CASES_FILE) -> list[str]:
 def marlin_for(tasks: Sequence[str]) -> dict[str, Collection[marlin.Variant]]:
     """The Marlin variants for these tasks.
 
-    That is all of them for `verify`, `experts`, `compile` alone, and any case of FP8 or FP4.
+    That is all of them for `verify`, `experts`, `compile` alone, and any case of FP8, FP4 or GGUF,
+    whose format has no `layout`.
     """
     named = {f"{step}/{name}": case for step, own in load().items() for name, case in own.items()}
     chosen = [named[task] for task in tasks if task in named]
-    has_floats = any(re.search("fp[48]|gpt-oss", case.format) for case in chosen)
-    if "verify" in tasks or "experts" in tasks or has_floats or not chosen:
+    has_other = any(re.search("fp[48]|gpt-oss|gguf", case.format) for case in chosen)
+    if "verify" in tasks or "experts" in tasks or has_other or not chosen:
         return dict.fromkeys((marlin.DENSE, marlin.EXPERTS), marlin.VARIANTS)
     return {
         marlin.DENSE: {case.variant for case in chosen},

@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from runner import models as runner_models
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
 from kit.cases import Case
-from runner import models as runner_models
 from support import checkpoints, generating, models, packers
 
 ADAPTER = "adapter"

@@ -130,10 +130,11 @@ def choose(asked: Sequence[str], names: Sequence[str]) -> list[str]:
 
 
 def batches(chosen: Sequence[str]) -> list[list[str]]:
-    """The tasks of one batch may run at once. Those that time nothing share the card."""
+    """The tasks of one batch may run at once. A timing among them waits for the card."""
     servers = [f"serve/{name}" for name, case in cases.load()["serve"].items() if not case.alone]
     # The longest go first, so that no core is idle at the end.
     sharing = ["verify", *(f"kernels/{name}" for name in steps.KERNEL_TESTS), *servers]
+    sharing += [f"time/{name}" for name in cases.load()["time"]]
     shared = [name for name in sharing if name in chosen]
     first = [[name] for name in chosen if name in PREPARATION]
     last = [[name] for name in chosen if name not in (*PREPARATION, *shared)]
@@ -175,7 +176,7 @@ def _machine(arch: str | None) -> Mapping[str, str]:
             "Set PYTHON to the one that has torch.",
         )
     facts = {"python": platform.python_version()}
-    for name in ("torch", "triton", "transformers"):
+    for name in ("torch", "triton"):
         facts[name] = next((found.version for found in metadata.distributions(name=name)), "")
         if not facts[name]:
             raise AnycardError(f"this Python has no {name}", "Set PYTHON to the one that has it.")

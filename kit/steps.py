@@ -1,5 +1,6 @@
 """The work of each step. The runner gives every task a process: `python -m kit.steps`."""
 
+import fcntl
 import json
 import os
 import random
@@ -13,8 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import IO, TYPE_CHECKING, Any, get_args
 
+from anycard import cache
 from anycard.build import packed as cpu_kernels
 from kit import cases, layout, native
 
@@ -37,6 +39,19 @@ class Task:
     folder: Path  # For its logs and its result.
     jobs: int
     chosen: Sequence[str]  # The names of all the tasks of this call.
+    card_lock: IO[str]  # From `share_the_card`.
+
+    def wait_for_the_card(self) -> None:
+        """Returns once every other task has ended or is waiting here too, and keeps them waiting."""
+        fcntl.flock(self.card_lock, fcntl.LOCK_EX)
+
+
+def share_the_card() -> IO[str]:
+    """Waits for any timing to end. No other begins until the returned file is closed."""
+    cache.root().mkdir(parents=True, exist_ok=True)
+    lock = (cache.root() / "kit-card.lock").open("w")
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    return lock
 
 
 def unpack(task: Task) -> Result:
@@ -124,6 +139,7 @@ def time_decode(task: Task) -> Result:
 
         with ThreadPoolExecutor() as pool:
             patched, stock = pool.map(start, engines)
+        task.wait_for_the_card()
         speeds = [compare_speed(patched, stock, streams, case.tokens) for streams in case.streams]
         prefill = {"prefill": compare_prefill(patched, stock, case.prompt)} if case.prompt else {}
     found = case.read_log(patched.log.read_text(errors="replace"))
@@ -209,5 +225,6 @@ STEPS: dict[str, Callable[[Task], Result]] = {
 if __name__ == "__main__":
     step, case, packed, arch, jobs, folder, *chosen = sys.argv[1:]
     laid_out = layout.load(Path(packed), arch)
-    result = STEPS[step](Task(laid_out, case, Path(folder), int(jobs), chosen))
+    with share_the_card() as lock:
+        result = STEPS[step](Task(laid_out, case, Path(folder), int(jobs), chosen, lock))
     Path(folder, "result.json").write_text(json.dumps(result), encoding="utf-8")

@@ -11,7 +11,7 @@ from anycard.checkpoint.gguf import types
 from anycard.errors import AnycardError
 from anycard.plan import card_kernels, gemm
 from anycard_engine.formats import ggml as reader
-from anycard_engine.formats import ggml_blocks, slicing
+from anycard_engine.formats import slicing
 from anycard_engine.formats.stored_matrix import StoredMatrix
 from anycard_engine.kernels import tiles
 from anycard_engine.lowering.lowered_gemm import LoweredGemm
@@ -69,7 +69,6 @@ def test_the_table_of_types_is_ggmls():
 
 @every_type
 def test_every_weight_is_read_exactly(name):
-    assert ggml_blocks.can_read(types.TYPES[name])
     source, weights = random_source(name)
     got = reader.dequantize(source.tensors[ggml.FORMATS[name].codes], types.TYPES[name])
     assert 0.3 < weights.std() * COLUMNS**0.5 < 3

@@ -5,8 +5,10 @@ import json
 import pytest
 import torch
 
+from anycard.errors import AnycardError
 from anycard.plan.gemm import Gemm, Shard
 from anycard_engine.kernels import tiles
+from anycard_engine.lowering import kernel_choice
 from anycard_engine.lowering.lowered_gemm import LoweredGemm
 from anycard_engine.selftest import results, trial
 from anycard_engine.selftest.trial import Outcome
@@ -51,6 +53,13 @@ def raising(error):
 def test_a_measured_result_is_kept(start):
     assert not start(Outcome("wrong", "off by 70%"))
     assert not start()
+
+
+def test_the_refusal_names_what_went_wrong_in_the_last_resort(start):
+    """The cause may be a library, which no check of the driver would show."""
+    start(Outcome("failed", "ValueError: ggml type 16 is not supported yet."))
+    with pytest.raises(AnycardError, match=r"TileDequant on .*: ValueError: ggml type 16 .* yet\)"):
+        kernel_choice.accepts(PLANNED, torch.float16)
 
 
 @pytest.mark.parametrize("result", ["failed", "crashed"])

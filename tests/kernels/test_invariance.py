@@ -7,7 +7,7 @@ from anycard_engine.kernels import portable, triton_cards
 
 def test_a_tokens_output_does_not_depend_on_its_batch(device, monkeypatch):
     # A card so wide that small batches would be split.
-    card = triton_cards.card(torch.device(device))
+    card = triton_cards.card(torch.empty(0, device=device).device)
     card = card._replace(tiles=triton_cards.TILES["default"], units=64)
     monkeypatch.setattr(triton_cards, "card", lambda _: card)
     torch.manual_seed(0)

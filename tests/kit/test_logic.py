@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
 import psutil
@@ -15,7 +16,7 @@ from anycard.build import pins as product_pins
 from anycard.build import series
 from anycard.errors import AnycardError
 from anycard.plan import card_kernels
-from kit import cases, layout, marlin, native, pack, pins, run, tasks
+from kit import cases, layout, marlin, native, pack, pins, run, steps, tasks
 
 BINDINGS = """\
   ops.def("kept(Tensor x) -> ()");
@@ -40,13 +41,14 @@ def test_marlin_is_compiled_only_for_the_chosen_cases():
     gptq, awq = marlin.Variant(4, True, "bfloat16", 128), marlin.Variant(4, False, "float16", 128)
     wanted = cases.marlin_for(["compile", "serve/gptq-moe", "serve/awq-dense"])
     assert wanted == {marlin.DENSE: {gptq, awq}, marlin.EXPERTS: {gptq}}
-    for chosen in (["compile"], ["serve/gptq-moe", "verify"], ["serve/gptq-moe", "experts"]):
+    others = ("verify", "experts", "serve/nvfp4-moe", "serve/gpt-oss", "serve/gguf-q4-0-moe")
+    for chosen in (["compile"], *(["serve/gptq-moe", other] for other in others)):
         assert list(cases.marlin_for(chosen).values()) == [marlin.VARIANTS] * 2
 
 
 def test_the_kit_carries_the_products_versions_by_hash():
     carried, held = pins.load().carried, pins.versions(product_pins.load().packages)
-    for name in ("compressed-tensors", "pydantic", "fastapi", "xgrammar"):
+    for name in ("compressed-tensors", "pydantic", "fastapi", "transformers", "xgrammar"):
         assert pins.versions(carried)[name] == held[name], "run `make kit-lock`"
     assert all("--hash=sha256:" in line for line in carried)
     assert "://" not in pins.PINS_FILE.read_text()
@@ -105,6 +107,10 @@ def test_a_case_misses_what_its_log_does_not_show():
     assert case.read_log(warmed)["missing"] == []
     slow = row.format("PortableTriton") + row.format("MarlinExperts") + "Marlin failed its trial"
     assert case.read_log(slow)["missing"] == ["compiled", "graphs", "Marlin"]
+    advised = "[loader.py:1] PortableTriton is a slow fallback: 2 x o_proj. Marlin takes Q4_0."
+    assert case.read_log(f"[loader.py:1] {row.format('Marlin')}{advised}")["plan"] == [
+        row.format("Marlin").strip()
+    ]
 
 
 def test_a_mistyped_case_gets_one_line(tmp_path):
@@ -130,11 +136,50 @@ def test_every_kernel_test_that_uses_a_card_is_a_task():
     assert files - tested == {"test_compiled"}
 
 
-def test_a_case_with_no_flags_and_each_timing_have_the_card_to_themselves():
+def test_a_case_with_no_flags_and_each_benchmark_have_the_card_to_themselves():
     batches = run.batches(run.task_names())
+    assert sorted(name for batch in batches for name in batch) == sorted(run.task_names())
     assert cases.load()["serve"]["gptq-dense"].arguments == []
-    assert all([name] in batches for name in ("serve/gptq-dense", "verify", "time/awq-moe"))
-    assert any({"serve/gptq-moe", "serve/awq-moe"} <= set(batch) for batch in batches)
+    assert batches[:2] == [["unpack"], ["compile"]]
+    assert all([name] in batches for name in ("serve/gptq-dense", "bandwidth/gguf", "hand-off"))
+    assert {"serve/gptq-moe", "verify", "kernels/floats", "time/awq-moe"} <= set(batches[2])
+
+
+def test_a_timing_waits_until_no_other_task_uses_the_card(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYCARD_CACHE", str(tmp_path))
+    events = []
+
+    def time_it(lock):
+        with lock:
+            steps.Task(None, "", tmp_path, 1, [], lock).wait_for_the_card()
+            events.append("timed")
+
+    with ThreadPoolExecutor() as pool:
+        with steps.share_the_card():
+            timings = [
+                pool.submit(time_it, lock) for lock in [steps.share_the_card() for _ in "ab"]
+            ]
+            assert not wait(timings, timeout=0.2).done
+            events.append("served")
+        assert not wait(timings, timeout=60).not_done, "two timings wait for each other"
+    assert events == ["served", "timed", "timed"]
+
+
+def test_compiled_kernels_travel_and_only_for_their_own_recipe(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYCARD_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(layout.metadata, "version", lambda _: "2.11.0")
+    here = layout.Layout(tmp_path, layout.part_names(), "sm_90")
+    here.kernels.mkdir(parents=True)
+    for library in native.LIBRARIES:
+        (here.kernels / library).write_text(library)
+    (tmp_path / f"{layout.COMPILED}-older.tar.xz").touch()
+    here.pack_compiled()
+    assert list(tmp_path.glob("*.xz")) == [here.compiled_archive]
+    monkeypatch.setenv("ANYCARD_CACHE", str(tmp_path / "another machine"))
+    assert {file.read_text() for file in here.unpack_compiled().iterdir()} == {*native.LIBRARIES}
+    assert not layout.Layout(tmp_path, layout.part_names(), "sm_120").compiled_archive.exists()
+    monkeypatch.setattr(layout, "RECIPE", layout.RECIPE[1:])
+    assert not here.compiled_archive.exists()
 
 
 def scripted(folder, code):
@@ -215,10 +260,10 @@ def test_verify_skips_only_kernels_that_exist():
     assert set(cases.skipped_kernels()) < set(card_kernels.registry())
 
 
-def test_the_rehearsal_skips_what_a_card_skips_and_otherwise_only_marlin():
+def test_the_rehearsal_skips_what_a_card_skips_and_otherwise_only_floats():
     on_a_card = set(cases.skipped_kernels())
     rehearsed = cases.skipped_kernels(layout.ROOT / "tests/kit/cases.toml")
-    assert {name for name in rehearsed if not name.startswith("Marlin")} == on_a_card
+    assert {name for name in rehearsed if "int" in card_kernels.named(name).encodings} == on_a_card
 
 
 def test_cases_without_a_verify_table_skip_nothing(tmp_path):

@@ -125,13 +125,6 @@ CODEBOOK_SUB_SCALES: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def can_read(kind: GgmlType) -> bool:
-    """The pinned transformers has every codebook. The GPU kit's older one has none."""
-    from transformers.integrations.gguf.dequant import GGML_BLOCK
-
-    return kind.name not in CODEBOOK_SUB_SCALES or kind.number in GGML_BLOCK
-
-
 def _codebook(data: Tensor, kind: GgmlType) -> Parts:
     """transformers has the codebooks. Its weights, divided by their scales, are our table's values."""
     from transformers.integrations.gguf.dequant import dequantize

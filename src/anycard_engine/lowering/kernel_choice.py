@@ -88,8 +88,9 @@ def accepts(gemm: Gemm, dtype: torch.dtype) -> bool:
         return not is_disabled(kernel) and _passes_selftest(kernel.name, gemm, dtype)
     if not _passes_selftest(kernel.name, gemm, dtype):
         raise AnycardError(
-            "even plain torch operations fail on this card",
-            "Check its driver with `anycard doctor`, and send us the report of `anycard verify`.",
+            f"even plain torch operations fail on this card ({results.fault_of(kernel.name)})",
+            "If that names no other cause, check the driver with `anycard doctor`. "
+            "Send us the report of `anycard verify`.",
         )
     return True
 

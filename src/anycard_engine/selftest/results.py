@@ -24,12 +24,18 @@ logger = init_logger("vllm.anycard")
 FAULTS = {"wrong": "gives wrong output", "failed": "does not run", "crashed": "crashes"}
 # One bad result rules a kernel out for every layout, so that it crashes at most once a start.
 faulty_kernels: set[str] = set()
+_faults: dict[str, str] = {}
 
 
 def passes(trial: Trial) -> bool:
     if os.environ.get("ANYCARD_KERNEL_CHECK") == "0":
         return True
     return trial.kernel not in faulty_kernels and _test_and_log(trial)
+
+
+def fault_of(kernel: str) -> str:
+    """The trial that ruled `kernel` out, and what went wrong in it."""
+    return _faults.get(kernel, kernel)
 
 
 def close() -> None:
@@ -51,6 +57,7 @@ def _test_and_log(trial: Trial) -> bool:
         outcome = _worker().attempt(trial)
     if outcome.bad:
         faulty_kernels.add(trial.kernel)
+        _faults[trial.kernel] = f"{trial}: {outcome.detail.rstrip('.')}"
         logger.warning(
             "The kernel %s %s on this card (%s; %s), so the next best takes its place%s. "
             "`anycard verify` tries it again, and writes a report to send us.",

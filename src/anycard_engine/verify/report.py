@@ -16,13 +16,12 @@ from anycard.checkpoint.formats import ggml
 from anycard.checkpoint.weight_layout import WeightLayout
 from anycard.plan import card_kernels, gemm, linear
 from anycard.process import say
-from anycard_engine.formats import ggml_blocks
 from anycard_engine.hardware import devices
 from anycard_engine.lowering import kernel_choice
 from anycard_engine.selftest import fingerprint, results
 from anycard_engine.selftest.client import WorkerProcess
 from anycard_engine.selftest.trial import NOT_OFFERED, SIZE, Trial
-from anycard_engine.verify import all_reduce
+from anycard_engine.verify import all_reduce, parallel
 
 LAYOUTS = [
     WeightLayout("compressed", SIZE, SIZE, bits, group, symmetric, act_order)
@@ -48,7 +47,6 @@ FLOAT_LAYOUTS = [
 BLOCK_LAYOUTS = [
     format.layout_of(SIZE, SIZE, frozenset({format.codes}))
     for format in map(ggml.of_encoding, BLOCK_ENCODINGS)
-    if ggml_blocks.can_read(format.kind)
 ]
 
 
@@ -73,26 +71,30 @@ def check_card(
     """Runs every trial on one device. `is_among_others` says that other cards are unlike it."""
     facts = fingerprint.describe(device)
     card = kernel_choice.card(facts.get("architecture"))
+    by_kernel: dict[str, list[Trial]] = {}
+    for trial in trials(card):
+        if trial.kernel not in skipped:
+            by_kernel.setdefault(trial.kernel, []).append(trial)
     say(f"trying each kernel on the {facts['card']}")
     # vLLM offers the kernels of its first visible device, so the worker must see only this one.
     is_masked = is_among_others and device.startswith("cuda")
-    worker = WorkerProcess("cuda:0", devices.alone(device)) if is_masked else WorkerProcess(device)
+    workers = [
+        WorkerProcess("cuda:0", devices.alone(device)) if is_masked else WorkerProcess(device)
+        for _ in range(parallel.worker_count(device))
+    ]
     rows = []
-    faulty: set[str] = set()
     try:
-        for trial in trials(card):
-            # Each fault costs a new process, and one is enough to rule a kernel out.
-            if trial.kernel in faulty or trial.kernel in skipped:
-                continue
-            outcome = worker.attempt(trial)
-            if outcome == NOT_OFFERED:
-                continue
-            if outcome.bad:
-                faulty.add(trial.kernel)
-            row = {"kernel": trial.kernel, "layout": trial.layout, "dtype": trial.dtype}
-            rows.append(row | asdict(outcome))
+        # The workers try one kernel at a time, so that if it hangs the card no other is blamed.
+        for number, (kernel, own) in enumerate(by_kernel.items(), 1):
+            say(f"kernel {number} of {len(by_kernel)}: {kernel}, in {len(own)} trials")
+            rows += [
+                {"kernel": kernel, "layout": trial.layout, "dtype": trial.dtype} | asdict(outcome)
+                for trial, outcome in parallel.until_a_fault(own, workers)
+                if outcome != NOT_OFFERED
+            ]
     finally:
-        worker.close()
+        for worker in workers:
+            worker.close()
     return {**facts, "trials": rows}
 
 
