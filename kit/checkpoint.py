@@ -1,5 +1,6 @@
 """Writes a case's checkpoint with the test suite's generators."""
 
+import re
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -13,6 +14,7 @@ from kit.cases import Case
 from support import checkpoints, generating, models, packers
 
 ADAPTER = "adapter"
+LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 
 
 def with_reference(case: Case, folder: Path) -> tuple[Path, Path]:
@@ -34,15 +36,20 @@ def with_reference(case: Case, folder: Path) -> tuple[Path, Path]:
 
 
 def repeating(case: Case, folder: Path) -> Path:
-    """A checkpoint whose layers are all alike: generating each would take minutes."""
+    """A checkpoint whose layers and experts are all alike: generating each would take minutes."""
     sizes = models.CONFIGS[case.model] | case.sizes | {"dtype": case.dtype}
     with patch.dict(models.CONFIGS[case.model], sizes | {"num_hidden_layers": 1}):
-        config, stored, _ = checkpoints.generate(_generated(case))
+        shapes = checkpoints.tensor_shapes(models.CONFIGS[case.model])
+        first = {name: shape for name, shape in shapes.items() if not LATER_EXPERT.search(name)}
+        config, stored, _ = checkpoints.generate(_generated(case), shapes=first)
     layers = sizes["num_hidden_layers"]
     tensors = {
-        name.replace("layers.0.", f"layers.{layer}."): tensor.clone()
+        name.replace("layers.0.", f"layers.{layer}.").replace("experts.0.", f"experts.{expert}."): (
+            tensor.clone()
+        )
         for name, tensor in stored.items()
-        for layer in range(layers)
+        for layer in range(layers if "layers.0." in name else 1)
+        for expert in range(sizes["num_experts"] if "experts.0." in name else 1)
     }
     if ignored := config.get("quantization_config", {}).get("modules_to_not_convert"):
         ignored[:] = sorted(

@@ -31,6 +31,8 @@ ENGINE_ENV = {
     "VLLM_HOST_IP": "127.0.0.1",  # Otherwise vLLM looks for a route to the internet.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # vLLM imports FlashInfer to see whether it is there.
     "PYTHONUNBUFFERED": "1",
+    # A dozen tasks run at once. If each spins a thread on every core, all take four times as long.
+    "OMP_NUM_THREADS": "1",
 }
 
 Engine = Literal["patched", "stock"]

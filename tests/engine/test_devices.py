@@ -149,7 +149,7 @@ def stored_for(folder):
         )
         kernel_timings.add(autotuned.file(), {"again": "Later"})
         found["winners"] = autotuned._winners()
-        with mock.patch.object(report, "WorkerProcess") as prover:
+        with mock.patch.object(report.parallel, "WorkerProcess") as prover:
             prover.return_value.attempt.return_value = report.NOT_OFFERED
             report.check_card("cuda:1", is_among_others=True)
     found["prover"] = prover.call_args.args
@@ -197,7 +197,8 @@ def test_cards_of_one_name_share_no_trials_or_timings(on_rocm):
 
 def test_verify_tries_each_kind_of_card_on_its_own_kernels(on_rocm):
     found = on_rocm[2]
-    assert found["prover"] == ("cuda:0", {"HIP_VISIBLE_DEVICES": "0", "CUDA_VISIBLE_DEVICES": "0"})
+    alone = {"HIP_VISIBLE_DEVICES": "0", "CUDA_VISIBLE_DEVICES": "0"}
+    assert found["prover"] == ("cuda:0", alone | {"OMP_NUM_THREADS": "1"})
     assert "RDNAHybridW4A16" in found["tried"] and "RDNA3W4A16" not in found["tried"]
 
 

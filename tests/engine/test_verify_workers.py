@@ -59,4 +59,4 @@ def test_the_earliest_trials_fault_is_reported_though_a_later_one_ends_first():
 )
 def test_only_a_card_gets_several_workers(monkeypatch, device, threads, count):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(threads)))
-    assert parallel.worker_count(device) == count
+    assert len(parallel.workers_on(device, {})) == count

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -10,13 +10,15 @@ from anycard_engine.selftest.client import WorkerProcess
 from anycard_engine.selftest.trial import Outcome, Trial
 
 MOST_WORKERS = 4  # Each takes a context on the card, and its own copy of vLLM in RAM.
+# Each process would otherwise spin a thread on every core, and starve the others' compilers.
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
-def worker_count(device: str) -> int:
-    """A CPU's kernels are compiled already, and one of them uses every core."""
-    if device == "cpu":
-        return 1
-    return max(min(len(os.sched_getaffinity(0)) // 2, MOST_WORKERS), 1)
+def workers_on(device: str, env: Mapping[str, str]) -> list[WorkerProcess]:
+    if device == "cpu":  # Its kernels are compiled already, and each uses every core.
+        return [WorkerProcess(device, env)]
+    count = max(min(len(os.sched_getaffinity(0)) // 2, MOST_WORKERS), 1)
+    return [WorkerProcess(device, {**env, **ONE_THREAD}) for _ in range(count)]
 
 
 def until_a_fault(

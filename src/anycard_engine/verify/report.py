@@ -19,7 +19,6 @@ from anycard.process import say
 from anycard_engine.hardware import devices
 from anycard_engine.lowering import kernel_choice
 from anycard_engine.selftest import fingerprint, results
-from anycard_engine.selftest.client import WorkerProcess
 from anycard_engine.selftest.trial import NOT_OFFERED, SIZE, Trial
 from anycard_engine.verify import all_reduce, parallel
 
@@ -71,17 +70,17 @@ def check_card(
     """Runs every trial on one device. `is_among_others` says that other cards are unlike it."""
     facts = fingerprint.describe(device)
     card = kernel_choice.card(facts.get("architecture"))
-    by_kernel: dict[str, list[Trial]] = {}
-    for trial in trials(card):
-        if trial.kernel not in skipped:
-            by_kernel.setdefault(trial.kernel, []).append(trial)
+    wanted = [trial for trial in trials(card) if trial.kernel not in skipped]
+    by_kernel = {
+        kernel.name: own
+        for kernel in card.linear + card.experts
+        if (own := [trial for trial in wanted if trial.kernel == kernel.name])
+    }
     say(f"trying each kernel on the {facts['card']}")
     # vLLM offers the kernels of its first visible device, so the worker must see only this one.
     is_masked = is_among_others and device.startswith("cuda")
-    workers = [
-        WorkerProcess("cuda:0", devices.alone(device)) if is_masked else WorkerProcess(device)
-        for _ in range(parallel.worker_count(device))
-    ]
+    own_name, env = ("cuda:0", devices.alone(device)) if is_masked else (device, {})
+    workers = parallel.workers_on(own_name, env)
     rows = []
     try:
         # The workers try one kernel at a time, so that if it hangs the card no other is blamed.
