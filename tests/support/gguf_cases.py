@@ -1,7 +1,7 @@
 """Tiny GGUF files with random blocks, written and read back by the `gguf` package.
 
 A case's format is "gguf" and a type, such as "gguf Q4_K". Its overrides name other types.
-The package is imported only when it is needed, since the GPU kit lacks it.
+The package is imported only when it is needed, so that other formats do without it.
 """
 
 import re
