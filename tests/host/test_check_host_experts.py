@@ -183,6 +183,16 @@ def test_what_the_engine_refuses_is_a_no(moe, card, flags, said):
     assert reason.code == "bad-option" and said in reason.message
 
 
+@pytest.mark.parametrize(
+    ("value", "is_refused"), [("true", True), ("True", True), ("1", True), ("false", False)]
+)
+def test_adaptive_verification_is_refused_beside_a_split(moe, value, is_refused):
+    drafting = "--spec-method ngram --spec-tokens 3"
+    adaptive = f"--speculative-config.enable_adaptive_verification {value}"
+    findings = check(moe, "rtx-5090", f"--host-experts 4 {drafting} {adaptive}").findings
+    assert any("adaptive verification" in one.message for one in findings) == is_refused
+
+
 def test_only_quantized_experts_move(tmp_path):
     dense = hollow.write(tmp_path / "dense", models.LLAMA_8B, "gptq")
     assert "with experts" in check(dense, flags="--host-experts 4").findings[0].message

@@ -16,6 +16,7 @@ SHORT_FLAGS = {
     "spec-model": "model",
     "spec-tokens": "num_speculative_tokens",
 }
+ADAPTIVE = "enable_adaptive_verification"
 MAX_TOKENS = 1 << 16
 SUFFIX_TOKENS = 8  # vLLM's default for that method. Only MTP has another.
 # These change what the drafter holds, in ways that we do not count.
@@ -40,6 +41,7 @@ class Request:
     ranks: int | None = None
     length: int | None = None
     uncounted: tuple[str, ...] = ()
+    is_adaptive: bool = False  # Whether vLLM's adaptive verification is on.
 
 
 def read(args: Args) -> Request | None:
@@ -80,6 +82,8 @@ def read(args: Args) -> Request | None:
         ranks=_count(given, "draft_tensor_parallel_size"),
         length=_count(given, "max_model_len"),
         uncounted=tuple(key for key in UNCOUNTED_KEYS if given.get(key)),
+        # With the second, there are no drafts to verify, and vLLM turns the first off.
+        is_adaptive=_is_on(given, ADAPTIVE) and not _is_on(given, "prefill_context_kv_only"),
     )
 
 
@@ -91,6 +95,11 @@ def _method(name: str | None, model: str | None) -> str | None:
         fix = suggest(name.lower(), methods, "Use mtp, ngram, eagle3, dflash or draft_model.")
         raise AnycardError(f"vLLM has no speculative method '{name}'", fix)
     return "mtp" if name.endswith("_mtp") else name
+
+
+def _is_on(given: Mapping[str, Any], key: str) -> bool:
+    """These are the spellings that pydantic, which reads vLLM's config, takes for true."""
+    return str(given.get(key)).lower() in ("true", "t", "yes", "y", "on", "1")
 
 
 def _text(given: Mapping[str, Any], key: str) -> str | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from anycard.check import speed
+from anycard.check import draft_options, speed
 from anycard.check.settings import Settings, whole
 from anycard.check.weights import RankWeights
 from anycard.checkpoint.config import Config
@@ -43,6 +43,9 @@ def findings(
     if settings.is_on("enable-lora"):
         message = f"LoRA cannot run on a model with {FLAG}"
         yield Finding("bad-option", message, "Drop one, or merge the adapter into the model.")
+    if (drafting := draft_options.read(settings.args)) and drafting.is_adaptive:
+        message = f"{FLAG} does not work with adaptive verification, which needs full graphs"
+        yield Finding("bad-option", message, f"Drop '{draft_options.ADAPTIVE}'.")
     for option in ("data-parallel-size", "prefill-context-parallel-size"):
         if (whole(settings.args, option) or 1) > 1:
             message = f"{FLAG} does not work with --{option}"
