@@ -15,7 +15,8 @@ from pathlib import Path
 
 DOTTED = re.compile(r"(torch|triton)(\.\w+)+")
 # Operators are registered at run time, and the rest belongs to other vendors' builds.
-ELSEWHERE = re.compile(r"torch\.(ops|classes|xpu|npu|tpu|hpu)\b")
+# Triton's `driver` is an object, which `pkgutil` takes for the module of the same name.
+ELSEWHERE = re.compile(r"torch\.(ops|classes|xpu|npu|tpu|hpu)\b|triton\.runtime\.driver\.active$")
 ABSENT = object()
 
 

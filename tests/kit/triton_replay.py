@@ -8,7 +8,10 @@ from pathlib import Path
 
 import torch
 import triton
-from kernels import ahead_of_time
+
+# The name `kernels` is taken by a package that transformers needs.
+sys.path.append(str(Path(__file__).parents[1] / "kernels"))
+import ahead_of_time
 
 
 def launches(notes):
@@ -32,7 +35,8 @@ def replay(notes):
     for (module, name), arguments, options in launches(notes):
         # Numbers change from step to step, and would compile most kernels several times.
         shape = module, name, *(value for value in options.values() if isinstance(value, bool))
-        if shape in seen:
+        # Ours ran with the interpreter's huge tiles. tests/kernels compiles them with a card's.
+        if shape in seen or module.startswith("anycard_engine."):
             continue
         seen.add(shape)
         try:
