@@ -18,6 +18,7 @@ from typing import IO, TYPE_CHECKING, Any, get_args
 
 from anycard import cache
 from anycard.build import packed as cpu_kernels
+from anycard.process import say
 from kit import cases, layout, native
 
 if TYPE_CHECKING:
@@ -148,7 +149,9 @@ def time_decode(task: Task) -> Result:
 
 def compare_speed(patched: "Server", stock: "Server", streams: int, tokens: int) -> Result:
     prompts = [[2 + stream, 3, 4, 5] for stream in range(streams)]
-    speeds = _in_turns(patched, stock, lambda server, _: _speed(server, prompts, tokens))
+    speeds = _in_turns(
+        f"batch size {streams}", patched, stock, lambda server, _: _speed(server, prompts, tokens)
+    )
     return {"streams": streams, **speeds}
 
 
@@ -160,14 +163,18 @@ def compare_prefill(patched: "Server", stock: "Server", tokens: int) -> Result:
         server.complete([prompt], max_tokens=1)
         return tokens / (time.perf_counter() - started)
 
-    return {"tokens": tokens, **_in_turns(patched, stock, speed)}
+    return {"tokens": tokens, **_in_turns("prefill", patched, stock, speed)}
 
 
 def _in_turns(
-    patched: "Server", stock: "Server", speed: Callable[["Server", int], float]
+    what: str, patched: "Server", stock: "Server", speed: Callable[["Server", int], float]
 ) -> Result:
     """The two take turns, so that a change in the card's clocks reaches both."""
-    rounds = [(speed(patched, turn), speed(stock, turn)) for turn in range(1 + ROUNDS)]
+    rounds = []
+    for turn in range(1 + ROUNDS):
+        rounds.append((speed(patched, turn), speed(stock, turn)))
+        # If the call's time runs out, the task's log still has the rounds that ended.
+        say("{}, round {}: {:.1f} tokens/s patched, {:.1f} stock".format(what, turn, *rounds[-1]))
     ours, theirs = map(statistics.median, zip(*rounds[1:], strict=True))  # The first warms up.
     return {
         "patched_tokens_per_s": round(ours, 1),

@@ -165,6 +165,12 @@ def test_a_timing_waits_until_no_other_task_uses_the_card(tmp_path, monkeypatch)
     assert events == ["served", "timed", "timed"]
 
 
+def test_a_timing_logs_each_round_and_leaves_the_first_out_of_its_medians(capsys):
+    found = steps._in_turns("prefill", 10, 40, lambda server, turn: server * (turn or 100))
+    assert found == {"patched_tokens_per_s": 30, "stock_tokens_per_s": 120, "ratio": 0.25}
+    assert "prefill, round 2: 20.0 tokens/s patched, 80.0 stock" in capsys.readouterr().err
+
+
 def test_compiled_kernels_travel_and_only_for_their_own_recipe(tmp_path, monkeypatch):
     monkeypatch.setenv("ANYCARD_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(layout.metadata, "version", lambda _: "2.11.0")

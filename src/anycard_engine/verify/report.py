@@ -85,7 +85,7 @@ def check_card(
     try:
         # The workers try one kernel at a time, so that if it hangs the card no other is blamed.
         for number, (kernel, own) in enumerate(by_kernel.items(), 1):
-            say(f"kernel {number} of {len(by_kernel)}: {kernel}, in {len(own)} trials")
+            say(f"kernel {number} of {len(by_kernel)}: {kernel}")
             rows += [
                 {"kernel": kernel, "layout": trial.layout, "dtype": trial.dtype} | asdict(outcome)
                 for trial, outcome in parallel.until_a_fault(own, workers)
